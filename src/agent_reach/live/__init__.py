@@ -1,0 +1,1 @@
+"""Live state: the store contract, its embedded and Redis forms, and the calls in flight."""

@@ -1,0 +1,184 @@
+"""Live state in the records database, for a server that has it to itself."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Select, func, select
+
+from agent_reach.live.store import Change, Conflict, LiveStore, Record
+from agent_reach.model.writes import ANY_VERSION, NEW, Check, Count, Drop, Hold, Put, Write
+from agent_reach.records import ledger
+from agent_reach.records.bulk import Bulk
+from agent_reach.records.database import Database
+from agent_reach.records.schema import live
+
+_LOOK_UP = Bulk("SELECT key, version, queue FROM live WHERE key IN ({})")
+_SAVE = Bulk.upsert(live)
+_DELETE = Bulk("DELETE FROM live WHERE key IN ({})")
+_RECORDS = select(live.c.key, live.c.version, live.c.value)
+_REMEMBERED = 50_000
+_NOTHING = (0, None)
+
+State = tuple[int, str | None]  # A record's version and queue.
+
+
+class EmbeddedStore(LiveStore):
+    shared = False
+
+    def __init__(self, database: Database) -> None:
+        super().__init__()
+        self._database = database
+        # As the only writer, this store can trust what it remembers of the table, and so skip most reads.
+        self._states: dict[str, State] = {}
+        self._sizes: dict[str, int] = {}
+        self._places: dict[tuple[str, str], OrderedDict[str, float]] = {}
+        self._swept = 0.0
+
+    async def open(self) -> None:
+        pass
+
+    async def _commit(self, batch: Sequence[Change]) -> Sequence[Exception | None]:
+        if len(self._states) + len(self._sizes) > _REMEMBERED:
+            self._forget()
+        try:
+            return await self._database.write(lambda connection: self._apply(connection, batch))
+        except BaseException:
+            self._forget()
+            raise
+
+    def _forget(self) -> None:
+        self._states, self._sizes = {}, {}
+
+    def _apply(self, connection: Connection, batch: Sequence[Change]) -> list[Exception | None]:
+        self._learn(connection, batch)
+        outcomes: list[Exception | None] = []
+        rows: dict[str, tuple[Any, ...] | None] = {}
+        for change in batch:
+            prefix = change.tenant + ":"
+            conflict = self._conflict(prefix, change.writes) if change.writes else None
+            outcomes.append(conflict)
+            if conflict is None:
+                for write in change.writes:
+                    self._write(prefix, write, rows)
+        _SAVE.run(connection, [row for row in rows.values() if row is not None])
+        _DELETE.run(connection, [key for key, row in rows.items() if row is None])
+        entries = [change.entry for change, failed in zip(batch, outcomes, strict=True) if change.entry and not failed]
+        ledger.record(connection, entries)
+        return outcomes
+
+    def _learn(self, connection: Connection, batch: Sequence[Change]) -> None:
+        """Read what the guards need and is not remembered."""
+        unknown = []
+        for change in batch:
+            for write in change.writes:
+                key = f"{change.tenant}:{write.key}"
+                if type(write) is Put:
+                    if write.cap is not None and (queue := f"{change.tenant}:{write.queue}") not in self._sizes:
+                        self._sizes[queue] = connection.scalar(_count(queue)) or 0
+                    if write.expect == NEW:
+                        continue
+                if key not in self._states:
+                    unknown.append(key)
+        for key, version, queue in _LOOK_UP.run(connection, unknown):
+            self._states[key] = (version, queue)
+
+    def _conflict(self, prefix: str, writes: Sequence[Write]) -> Conflict | None:
+        for write in writes:
+            version, queue = self._states.get(prefix + write.key, _NOTHING)
+            if isinstance(write, Count):
+                if write.cap is not None and version + write.by > write.cap:
+                    return Conflict(write.key, full=True)
+            elif isinstance(write, (Put, Drop, Check)) and write.expect > ANY_VERSION and write.expect != version:
+                return Conflict(write.key)
+            elif type(write) is Put and write.cap is not None:
+                joined = f"{prefix}{write.queue}"
+                if joined != queue and self._sizes[joined] >= write.cap:
+                    return Conflict(write.key, full=True)
+        return None
+
+    def _write(self, prefix: str, write: Write, rows: dict[str, tuple[Any, ...] | None]) -> None:
+        key = prefix + write.key
+        version, left = self._states.get(key, _NOTHING)
+        joined = None
+        if type(write) is Put:
+            joined = write.queue and prefix + write.queue
+            rows[key] = (key, version + 1, write.due, joined, write.rank, write.value)
+            self._states[key] = (version + 1, joined)
+        elif type(write) is Count and version + write.by > 0:
+            rows[key] = (key, version + write.by, write.due, None, None, "")
+            self._states[key] = (version + write.by, None)
+        elif type(write) is Check:
+            return
+        elif version:
+            rows[key] = None
+            del self._states[key]
+        if joined != left:
+            if left in self._sizes:
+                self._sizes[left] -= 1
+            if joined in self._sizes:
+                self._sizes[joined] += 1
+
+    async def get(self, tenant: str, key: str) -> Record | None:
+        found = await self._records(_RECORDS.where(live.c.key == f"{tenant}:{key}"))
+        return found[0] if found else None
+
+    async def due(self, now: float, limit: int) -> list[Record]:
+        return await self._records(_RECORDS.where(live.c.due <= now).order_by(live.c.due).limit(limit))
+
+    async def peek(self, tenant: str, queue: str, limit: int) -> list[Record]:
+        members = _RECORDS.where(live.c.queue == f"{tenant}:{queue}")
+        return await self._records(members.order_by(live.c.rank, live.c.key).limit(limit))
+
+    async def keys_in(self, tenant: str, queue: str) -> list[str]:
+        return await self._names(select(live.c.key).where(live.c.queue == f"{tenant}:{queue}"))
+
+    async def size(self, tenant: str, queue: str) -> int:
+        return await self._database.read(lambda connection: connection.scalar(_count(f"{tenant}:{queue}")) or 0)
+
+    async def ranked_queues(self, tenant: str) -> list[str]:
+        in_tenant = live.c.queue.between(f"{tenant}:", f"{tenant};")
+        return await self._names(select(live.c.queue).where(in_tenant, live.c.rank.is_not(None)).distinct())
+
+    async def _names(self, query: Select[Any]) -> list[str]:
+        names = await self._database.read(lambda connection: connection.scalars(query).all())
+        return [name.partition(":")[2] for name in names]
+
+    async def _records(self, query: Select[Any, Any, Any]) -> list[Record]:
+        rows = await self._database.read(lambda connection: connection.execute(query).all())
+        return [Record(key.partition(":")[0], key.partition(":")[2], version, value) for key, version, value in rows]
+
+    async def hold(self, tenant: str, holder: str, holds: Sequence[Hold], now: float) -> tuple[Hold, float] | None:
+        if now - self._swept > 60:
+            self._swept = now
+            self._places = {key: places for key, places in self._places.items() if _unexpired(places, now)}
+        for hold in holds:
+            places = _unexpired(self._places.setdefault((tenant, hold.key), OrderedDict()), now)
+            if len(places) >= hold.cap and holder not in places:
+                return hold, next(iter(places.values()))
+        for hold in holds:
+            places = self._places[tenant, hold.key]
+            places[holder] = hold.until
+            places.move_to_end(holder)
+        return None
+
+    def release(self, tenant: str, holder: str, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._places.get((tenant, key), OrderedDict()).pop(holder, None)
+
+    def notify(self, topic: str, body: Any) -> None:
+        pass  # There is no other node.
+
+    async def flush(self, tenant: str | None = None) -> None:
+        pass  # Entries commit straight into the ledger.
+
+
+def _count(queue: str) -> Select[Any]:
+    return select(func.count()).where(live.c.queue == queue)
+
+
+def _unexpired(places: OrderedDict[str, float], now: float) -> OrderedDict[str, float]:
+    # Places under one key are held for equally long, so the oldest lapses first.
+    while places and next(iter(places.values())) <= now:
+        places.popitem(last=False)
+    return places

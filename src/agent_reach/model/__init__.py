@@ -1,0 +1,1 @@
+"""Frozen values, wire shapes and the one error type. No I/O."""

@@ -1,0 +1,53 @@
+"""The configuration document, and the stored rows that it becomes."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from agent_reach.model.definitions import Ability, Admin, Agent, App, ServerRules, Tenant, User
+from agent_reach.model.shapes import Shape
+from agent_reach.model.tools import Tool
+
+KINDS: dict[str, type[Shape]] = {
+    "tenants": Tenant,
+    "admins": Admin,
+    "apps": App,
+    "users": User,
+    "agents": Agent,
+    "abilities": Ability,
+    "tools": Tool,
+}
+SERVER = ""  # The `tenant` of a row that belongs to none.
+SERVER_KINDS = frozenset({"tenants", "admins", "settings"})
+
+Origin = Literal["file", "api", "source"]
+Place = tuple[str, str]  # A kind and a name, within one tenant.
+
+
+class Document(ServerRules):
+    tenants: tuple[Tenant, ...] = ()
+    admins: tuple[Admin, ...] = ()
+    apps: tuple[App, ...] = ()
+    users: tuple[User, ...] = ()
+    agents: tuple[Agent, ...] = ()
+    abilities: tuple[Ability, ...] = ()
+    tools: tuple[Tool, ...] = ()
+
+
+class Row(Struct, frozen=True):
+    """One version of anything that a snapshot is built from.
+
+    Beside the lists of the configuration, the kinds are `settings`, `keys`, `secrets`, `switches` (kill switches,
+    named `kind/name`) and `offers` (what each agent last declared).
+    """
+
+    kind: str
+    tenant: str
+    name: str
+    body: dict[str, Any] | None  # None once deleted.
+    origin: Origin = "api"
+    by_operator: bool = False  # Only then may it name private hosts, variables, files or commands.
+    changed_by: str = ""
+    changed_at: float = 0
+    version: int = 0  # Counts the changes of this one row.
+    revision: int = 0  # Counts the changes of all rows.

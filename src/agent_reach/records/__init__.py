@@ -1,0 +1,1 @@
+"""All SQL: definitions, their history, the ledger, and migrations."""

@@ -1,0 +1,1 @@
+"""Alembic migrations. Add one to `versions/` and name it in `schema.HEAD`."""

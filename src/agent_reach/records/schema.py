@@ -1,0 +1,102 @@
+"""The tables. A test proves that the migrations produce exactly these."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+
+HEAD = "0001"  # The newest migration.
+
+metadata = MetaData()
+Key = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def _row_columns() -> list[Column]:  # type: ignore[type-arg]
+    return [
+        Column("body", Text),
+        Column("origin", Text, nullable=False),
+        Column("by_operator", Boolean, nullable=False),
+        Column("changed_by", Text, nullable=False),
+        Column("changed_at", Double, nullable=False),
+        Column("revision", BigInteger, nullable=False),
+    ]
+
+
+state = Table(
+    "state",
+    metadata,
+    Column("name", Key, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+definitions = Table(
+    "definitions",
+    metadata,
+    Column("tenant", Key, primary_key=True),
+    Column("kind", Key, primary_key=True),
+    Column("name", Key, primary_key=True),
+    Column("version", Integer, nullable=False),
+    *_row_columns(),
+    Index("definitions_by_revision", "revision"),
+)
+
+changes = Table(
+    "changes",
+    metadata,
+    Column("tenant", Key, primary_key=True),
+    Column("kind", Key, primary_key=True),
+    Column("name", Key, primary_key=True),
+    Column("version", Integer, primary_key=True, autoincrement=False),
+    *_row_columns(),
+    Index("changes_by_revision", "revision"),
+)
+
+
+def _partial(name: str, *columns: str, where: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
+NOT_SUCCEEDED = "status <> 'succeeded'"
+
+# `record` is the whole call as JSON; the other columns repeat what filters and sums need.
+calls = Table(
+    "calls",
+    metadata,
+    Column("audit_id", Key, primary_key=True),
+    Column("revision", Integer, nullable=False),
+    Column("tenant", Key, nullable=False),
+    Column("root_id", Key),  # The trace id, on all but a trace's first call, whose audit id it is.
+    Column("caller", Key, nullable=False),
+    Column("user_id", Key),
+    Column("session_id", Key),
+    Column("target", Key, nullable=False),
+    Column("status", Key, nullable=False),
+    Column("error_code", Key),
+    Column("needs", Key),
+    Column("attempts", Integer, nullable=False),
+    Column("duration_ms", Double),
+    Column("record", Text, nullable=False),
+    Index("calls_by_target", "tenant", "target", "audit_id"),
+    _partial("calls_by_root", "root_id", where="root_id IS NOT NULL"),
+    _partial("calls_by_user", "user_id", "audit_id", where="user_id IS NOT NULL"),
+    _partial("calls_by_needs", "needs", "audit_id", where="needs IS NOT NULL"),
+    _partial("calls_by_status", "status", "audit_id", where=NOT_SUCCEEDED),
+)
+
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("name", Key, primary_key=True),
+    Column("minute", BigInteger, primary_key=True, autoincrement=False),
+    Column("count", BigInteger, nullable=False),
+)
+
+live = Table(
+    "live",
+    metadata,
+    Column("key", Key, primary_key=True),
+    Column("version", BigInteger, nullable=False),
+    Column("due", Double),
+    Column("queue", Key),
+    Column("rank", Double),
+    Column("value", Text, nullable=False),
+    _partial("live_by_due", "due", where="due IS NOT NULL"),
+    _partial("live_by_queue", "queue", "rank", "key", where="queue IS NOT NULL"),
+)

@@ -1,0 +1,1 @@
+"""Pure decisions: access, masking, retries, claims and routing. No I/O."""

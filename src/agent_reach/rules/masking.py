@@ -1,0 +1,199 @@
+"""Hiding what must not be seen: a target's masked fields and patterns, and every credential."""
+
+import base64
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+import re2
+
+from agent_reach.model.errors import Problem, ReachError
+from agent_reach.model.policies import Mask
+from agent_reach.model.wire import encode
+
+HIDDEN = "***"
+_DETAIL_CHARS = 1000
+_SHORT_SECRET = 8
+
+# Every quantifier is bounded and every start is anchored, so that matching stays linear on any text.
+_PATTERNS = {
+    "email": re.compile(r"(?<![\w.%+-])[\w.%+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}", re.ASCII),
+    "national_id": re.compile(
+        r"(?<![0-9A-Za-z])(?:[1-9]\d{5}(?:19|20)\d{2}[01]\d[0-3]\d{4}[\dXx]|\d{3}-\d{2}-\d{4})(?![0-9A-Za-z])", re.ASCII
+    ),
+    "card": re.compile(
+        r"(?<![\d.])(?:[2-6]\d{12,18}|[2-6]\d{3}([ -])(?:\d{6}\1\d{4,5}|\d{4}\1\d{4}\1\d{4}"
+        r"(?:\1\d{3}(?![\d/]))?))(?!\d)",
+        re.ASCII,
+    ),
+    "phone": re.compile(
+        r"(?<![\w+])(?:\+\d{1,3}[ .-]?\(?\d{1,4}\)?(?:[ .-]?\d){5,11}"  # International.
+        r"|(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"  # North American.
+        r"|(?<!\d\.)1[3-9]\d[ -]?\d{4}[ -]?\d{4}|0\d{2,3}-\d{7,8})(?!\w)",  # Chinese.
+        re.ASCII,
+    ),
+}
+
+
+def _passes_luhn(number: str) -> bool:
+    digits = [int(char) for char in reversed(number) if char.isdigit()]
+    return (sum(digits[0::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])) % 10 == 0
+
+
+def _hide_card(match: re.Match[str]) -> str:
+    # A spaced number may have run on into a security code, so its first sixteen digits are tried too.
+    return HIDDEN if _passes_luhn(match[0]) or (match[1] and _passes_luhn(match[0][:19])) else match[0]
+
+
+def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply a change to all text in a JSON value: keys and whole numbers too."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        rewritten: dict[str, Any] = {}
+        for index, (key, item) in enumerate(value.items()):
+            hidden = change(key)
+            rewritten[f"{hidden}{index}" if hidden in rewritten else hidden] = _rewrite(item, change)
+        return rewritten
+    if isinstance(value, list):
+        return [_rewrite(item, change) for item in value]
+    if type(value) is int:
+        digits = str(value)
+        return value if (hidden := change(digits)) == digits else hidden
+    return value
+
+
+class Masker:
+    """A field path such as `owner.ssn` matches at any depth and passes through lists; `*` is any key."""
+
+    def __init__(self, masks: Iterable[Mask]) -> None:
+        masks = list(masks)
+        self._paths = frozenset(field_path(field) for mask in masks for field in mask.fields)
+        named = {name for mask in masks for name in mask.patterns}
+        self._patterns: list[tuple[Any, Any]] = [
+            (pattern, _hide_card if name == "card" else HIDDEN) for name, pattern in _PATTERNS.items() if name in named
+        ]
+        self._patterns += [(_regex(regex), HIDDEN) for regex in sorted({r for mask in masks for r in mask.regexes})]
+
+    def mask(self, value: Any) -> Any:
+        if self._paths:
+            value = self._mask_fields(value, self._paths)
+        return _rewrite(value, self.mask_text) if self._patterns else value
+
+    def mask_text(self, text: str) -> str:
+        for pattern, replacement in self._patterns:
+            text = pattern.sub(replacement, text)
+        return text
+
+    def hidden_values(self, value: Any) -> list[str]:
+        """The texts that field paths hide in a value, so that an echo of them in prose can be hidden too."""
+        found: list[str] = []
+
+        def note(text: str) -> str:
+            found.append(text)
+            return text
+
+        def walk(exact: Any, masked: Any) -> None:
+            if masked == HIDDEN:
+                _rewrite(list(exact.values()) if isinstance(exact, dict) else exact, note)
+            elif isinstance(exact, dict | list):
+                for key in exact if isinstance(exact, dict) else range(len(exact)):
+                    walk(exact[key], masked[key])
+
+        walk(value, self._mask_fields(value, self._paths))
+        return found[:100]
+
+    def _mask_fields(self, value: Any, paths: frozenset[tuple[str, ...]]) -> Any:
+        if isinstance(value, list):
+            return [self._mask_fields(item, paths) for item in value]
+        if not isinstance(value, dict):
+            return value
+        masked = {}
+        for key, item in value.items():
+            rests = [path[1:] for path in paths if path[0] == key or path[0] == "*"]
+            masked[key] = HIDDEN if () in rests else self._mask_fields(item, self._paths.union(rests))
+        return masked
+
+
+def field_path(field: str) -> tuple[str, ...]:
+    return tuple(re.sub(r"\[[\d*]*\]", "", field).removeprefix("$").lstrip(".").split("."))
+
+
+def _regex(source: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(source, options)
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace")
+        raise ReachError("invalid_definition", f"mask.regexes: {cause}. The syntax is RE2's.") from None
+
+
+class Scrubber:
+    """Removes credentials, in each spelling in which an upstream is likely to echo them."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.secrets: frozenset[str] = frozenset()
+        self._spellings: tuple[str, ...] = ()
+        self._needles: tuple[bytes, ...] = ()
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        if new := set(filter(None, secrets)) - self.secrets:
+            spellings = {spelling for secret in new for spelling in _spellings(secret)}
+            self.secrets |= new
+            self._spellings = tuple(sorted(spellings.union(self._spellings), key=len, reverse=True))
+            self._needles += tuple(encode(spelling)[1:-1] for spelling in spellings)
+
+    def found_in(self, json: bytes) -> bool:
+        for needle in self._needles:  # noqa: SIM110 - a generator costs more than the search.
+            if needle in json:
+                return True
+        return False
+
+    def scrub(self, value: Any) -> Any:
+        return _rewrite(value, self.scrub_text) if self._spellings else value
+
+    def scrub_text(self, text: str) -> str:
+        for spelling in self._spellings:
+            if spelling not in text:
+                continue
+            if len(spelling) >= _SHORT_SECRET:
+                text = text.replace(spelling, HIDDEN)
+            else:
+                # A short password is hidden only where it stands alone: "app" must not cut a hole in "apple".
+                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(spelling)}(?![A-Za-z0-9])", HIDDEN, text)
+        return text
+
+    def scrub_bytes(self, data: bytes) -> bytes:
+        return self.scrub_text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _spellings(secret: str) -> set[str]:
+    escaped = encode(secret)[1:-1].decode()
+    html = secret.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace('"', "&quot;")
+    spellings = {
+        secret,
+        escaped,
+        escaped.replace("/", r"\/"),
+        html,
+        quote(secret),
+        quote(secret, ""),
+        quote_plus(secret),
+    }
+    if len(secret) >= _SHORT_SECRET:
+        spellings.add(base64.b64encode(secret.encode()).decode().rstrip("="))
+    return spellings
+
+
+def clean_problem(error: ReachError, scrubber: Scrubber, masker: Masker | None, arguments: Any) -> Problem:
+    """An error fit for the caller and the ledger. Outside text is cut short only after it has been cleaned."""
+    message, detail = scrubber.scrub_text(error.message), scrubber.scrub(error.detail)
+    if masker is not None:
+        echoes = Scrubber(masker.hidden_values(arguments))
+        message, detail = masker.mask_text(echoes.scrub_text(message)), echoes.scrub(masker.mask(detail))
+    if detail not in (None, ""):
+        text = detail if isinstance(detail, str) else encode(detail).decode()
+        message += " It said: " + (text if len(text) <= _DETAIL_CHARS else text[:_DETAIL_CHARS] + "…")
+    return Problem(error.code, message, error.retryable)

@@ -1,0 +1,134 @@
+"""Putting a node on a port."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import uvicorn
+from uvicorn.loops.auto import auto_loop_factory
+
+from agent_reach import folder
+from agent_reach.app import DRAIN_SECONDS, running
+from agent_reach.catalog.compiler import OPERATOR
+from agent_reach.doors.node import Node
+from agent_reach.doors.server import Doors
+from agent_reach.logs import log_to_stderr
+from agent_reach.model.errors import ReachError
+from agent_reach.model.identity import Administrator
+from agent_reach.model.text import read_file
+from agent_reach.model.wire import MAX_FRAME_BYTES
+from agent_reach.settings import Settings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `until_signalled` has them, so that the stores close after the last request.
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+        return runner.run(main)
+
+
+async def serve(settings: Settings, config: Path | None, environment: Mapping[str, str]) -> None:
+    async with listening(settings, config, environment) as (_, url):
+        log.info("Agent-Reach is ready at %s", url)
+        if settings.admin_key is None:
+            log.info("The admin key is in %s", settings.data / folder.ADMIN_KEY)
+        await until_signalled()
+        log.info("Stopping once the running calls have ended")
+
+
+@asynccontextmanager
+async def listening(
+    settings: Settings, config: Path | None, environment: Mapping[str, str]
+) -> AsyncIterator[tuple[Node, str]]:
+    """A node that answers at the URL given. Leaving the block drains it."""
+    scrubbing = log_to_stderr()
+    document = None if config is None else read_file(config)
+    with _bound(settings) as listener:
+        async with running(settings, environment) as node:
+            scrubbing.scrubber = node.catalog.compiler.every_secret
+            if config is not None:
+                loader = Administrator(f"{OPERATOR} ({config.name})", "operator")
+                await node.editor.apply(loader, document, base=str(config.resolve().parent))
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            if settings.data.is_dir():
+                with suppress(OSError):  # It only saves the CLI's user a --url.
+                    folder.keep(settings.data, folder.URL, url)
+            doors = Doors(node)
+            server = _Server(_config(doors))
+            _tune_interpreter()
+            task = asyncio.create_task(server.serve([listener]))
+            while not (server.started or task.done()):
+                await asyncio.sleep(0.005)
+            try:
+                yield node, url
+            finally:
+                node.stopping = server.should_exit = True
+                node.exchange.stop_polls()
+                await task
+                await doors.sockets.background.stop()
+
+
+async def until_signalled() -> None:
+    """Returns at the first SIGINT or SIGTERM. A second one ends the process at once."""
+    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+
+    def heard(number: int, frame: object) -> None:
+        for one in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(one, signal.SIG_DFL)
+        loop.call_soon_threadsafe(signalled.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, heard)
+    await signalled.wait()
+
+
+def _bound(settings: Settings) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        return socket.create_server((settings.host, settings.port), family=family, backlog=4096)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise ReachError("misconfigured", f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from None
+
+
+def _config(doors: Doors) -> uvicorn.Config:
+    return uvicorn.Config(
+        doors,
+        interface="asgi3",
+        http="httptools",
+        ws="websockets-sansio",
+        ws_max_size=MAX_FRAME_BYTES + 65536,
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+
+
+def _tune_interpreter() -> None:
+    # What start-up built lives for good, so the collector need not walk it again and again.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    # The database's thread needs the interpreter for moments only, and every waiting call needs that thread.
+    sys.setswitchinterval(0.001)

@@ -1,0 +1,54 @@
+"""What a node needs before it can read any definition. It comes from the environment and never changes."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from agent_reach.folder import DEFAULT_DATA
+from agent_reach.model.errors import ReachError
+
+
+def _long_enough(key: str) -> str:
+    key = key.strip()
+    if len(key) < 32:
+        raise ValueError("it must have 32 characters or more; `openssl rand -hex 32` makes one")
+    return key
+
+
+StrongKey = Annotated[str, AfterValidator(_long_enough)]
+Commas = Annotated[
+    tuple[str, ...],
+    NoDecode,
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="AGENT_REACH_", env_ignore_empty=True, frozen=True)
+
+    data: Path = DEFAULT_DATA
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    admin_key: StrongKey | None = Field(None, repr=False)
+    secret_key: StrongKey | None = Field(None, repr=False)
+    database_url: str | None = Field(None, repr=False)
+    redis_url: str | None = Field(None, repr=False)
+    executor_endpoint: str | None = None
+    executor_secret: StrongKey | None = Field(None, repr=False)
+    public_url: str | None = None
+    allowed_hosts: Commas = ()
+    allowed_origins: Commas = ()
+
+
+def load_settings(**given: Any) -> Settings:
+    """Options that are None fall back to the environment, then to the defaults."""
+    try:
+        return Settings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        problems = [
+            f"AGENT_REACH_{str(problem['loc'][0]).upper()}: {problem['msg'].removeprefix('Value error, ')}."
+            for problem in error.errors()
+        ]
+        raise ReachError("misconfigured", "\n".join(problems)) from None
