@@ -1,0 +1,131 @@
+"""From stored rows to a snapshot. What has not changed is reused, and what is wrong is noted rather than raised."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from agent_reach.adapters.access import Access
+from agent_reach.adapters.contract import Executor
+from agent_reach.adapters.registry import Adapters
+from agent_reach.catalog.snapshot import Key, Snapshot
+from agent_reach.catalog.spaces import SpaceBuilder, keys_of
+from agent_reach.catalog.targets import ToolTarget
+from agent_reach.model.definitions import Admin, ServerRules, Tenant
+from agent_reach.model.document import SERVER, Place, Row
+from agent_reach.model.errors import ReachError, suggest
+from agent_reach.model.identity import Administrator
+from agent_reach.model.shapes import DEFAULT_TENANT, parse
+from agent_reach.model.tools import Tool
+from agent_reach.rules.masking import Scrubber
+from agent_reach.rules.sealing import key_hash, key_id
+
+OPERATOR = "operator"
+
+
+class Compiler:
+    def __init__(self, adapters: Adapters, environment: Mapping[str, str], admin_key: str) -> None:
+        self.adapters = adapters
+        self.environment = environment
+        self.every_secret = Scrubber([admin_key])
+        """For the log."""
+        self._operator_hash = key_hash(admin_key)
+        # An upstream may echo one tool's credential to another, so its tools share one scrubber.
+        self._scrubbers: dict[tuple[str, str], Scrubber] = {}
+
+    def access(self, row: Row, rows: Mapping[Place, Row]) -> Access:
+        return Access(row, rows, self.environment, self.adapters.services.vault)
+
+    def tool(self, row: Row, rows: Mapping[Place, Row]) -> tuple[ToolTarget, ReachError | None]:
+        tool = parse(Tool, row.body)
+        access = self.access(row, rows)
+        executor: Executor | ReachError
+        try:
+            adapter = self.adapters[tool.executor.type]
+            executor = adapter.bind(tool, parse(adapter.config, tool.executor.model_dump(), place="executor"), access)
+        except ReachError as error:
+            executor = error
+        upstream = executor.upstream if isinstance(executor, Executor) else ""
+        scrubber = self._scrubbers.setdefault((row.tenant, upstream), Scrubber())
+        scrubber.add(access.secrets)
+        self.every_secret.add(access.secrets)
+        return ToolTarget(tool, row.version, executor, scrubber), executor if isinstance(executor, ReachError) else None
+
+    def build(self, previous: Snapshot, changed: Sequence[Row]) -> Snapshot:
+        touched = {row.tenant for row in changed}
+        rows = {**previous.rows, **{tenant: dict(previous.rows.get(tenant, {})) for tenant in touched}}
+        for row in changed:
+            rows[row.tenant][row.kind, row.name] = row  # type: ignore[index]
+        draft = Snapshot(max([previous.revision, *(row.revision for row in changed)]), rows)
+        tenants = {DEFAULT_TENANT: Tenant(name=DEFAULT_TENANT)}
+        tenants |= {row.name: parse(Tenant, body) for row, body in draft.of_kind(SERVER, "tenants")}
+        rules = parse(ServerRules, {row.name: body["value"] for row, body in draft.of_kind(SERVER, "settings")})
+
+        problems: dict[tuple[str, str, str], ReachError] = {}
+        admins, keys, revoked = self._administrators(draft, tenants, problems)
+        spaces = {}
+        for name, tenant in tenants.items():
+            space = previous.spaces.get(name)
+            if space is None or name in touched or SERVER in touched:
+                new_secrets = any(row.kind == "secrets" and row.tenant == name for row in changed)
+                space = SpaceBuilder(self, tenant, rows.get(name, {}), space, new_secrets).build(admins, revoked)
+            spaces[name] = space
+            problems |= {(name, *place): error for place, error in space.problems.items()}
+            _merge_keys(keys, space.keys, problems)
+        problems |= _server_problems(draft, tenants, rules)
+        return Snapshot(draft.revision, rows, rules, spaces, keys, problems)
+
+    def _administrators(
+        self, draft: Snapshot, tenants: Mapping[str, Tenant], problems: dict[tuple[str, str, str], ReachError]
+    ) -> tuple[dict[str, Administrator], dict[str, Key], frozenset[str]]:
+        admins = {OPERATOR: Administrator(OPERATOR, "operator")}
+        variables = {}
+        for row, body in draft.of_kind(SERVER, "admins"):
+            admin = parse(Admin, body)
+            if admin.tenant is not None and admin.tenant not in tenants:
+                problems[SERVER, "admins", row.name] = _no_tenant(admin.tenant, tenants)
+                continue
+            admins[admin.name] = Administrator(admin.name, admin.role, admin.tenant)
+            variables[row.kind, row.name] = (row, admin.key_env)
+        found: dict[Place, ReachError] = {}
+        keys, revoked = keys_of(self, draft.rows.get(SERVER, {}), variables, lambda place: admins[place[1]], found)
+        problems |= {(SERVER, *place): error for place, error in found.items()}
+        operator = {self._operator_hash: Key(Administrator(OPERATOR, "operator", None, key_id(self._operator_hash)))}
+        _merge_keys(operator, keys, problems)
+        return admins, operator, revoked
+
+
+def _merge_keys(
+    keys: dict[str, Key], more: Mapping[str, Key], problems: dict[tuple[str, str, str], ReachError]
+) -> None:
+    for hashed, key in more.items():
+        if keys.setdefault(hashed, key) is not key:
+            problems[key.owner] = ReachError(
+                "invalid_definition", "keyEnv: its key is also another's; give each its own"
+            )
+
+
+def _server_problems(
+    draft: Snapshot, tenants: Mapping[str, Tenant], rules: ServerRules
+) -> dict[tuple[str, str, str], ReachError]:
+    problems: dict[tuple[str, str, str], ReachError] = {}
+    for tenant in draft.rows.keys() - tenants.keys() - {SERVER}:
+        for row in draft.rows[tenant].values():
+            if row.body is not None and row.kind not in ("keys", "switches", "offers"):
+                problems[tenant, row.kind, row.name] = _no_tenant(tenant, tenants)
+    providers: dict[Any, str] = {}
+    for name, one in tenants.items():
+        if one.oidc and providers.setdefault((one.oidc.issuer, one.oidc.audience), name) != name:
+            message = "oidc: another tenant has the same issuer and audience, so a token could belong to either"
+            problems[SERVER, "tenants", name] = ReachError("invalid_definition", message)
+        apps = (one.oidc.app, *one.oidc.clients.values()) if one.oidc else ()
+        if missing := [app for app in apps if app is not None and draft.row(name, "apps", app) is None]:
+            problems[SERVER, "tenants", name] = ReachError(
+                "invalid_definition", f"oidc: there is no app {missing[0]!r}"
+            )
+    if (reserved := sum(one.reserved for one in tenants.values())) > rules.limits.max_concurrent:
+        message = f"tenants reserve {reserved} slots, but max_concurrent is {rules.limits.max_concurrent}"
+        problems[SERVER, "settings", "limits"] = ReachError("invalid_definition", message)
+    return problems
+
+
+def _no_tenant(name: str, tenants: Iterable[str]) -> ReachError:
+    return ReachError("invalid_definition", f"tenant: there is no tenant {name!r}.{suggest(name, tenants)}")

@@ -1,0 +1,235 @@
+"""What administrators do to definitions. The admin API, the config file and the console all come here."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from agent_reach.catalog.catalog import Catalog
+from agent_reach.catalog.planning import SWITCHABLE, Plan, check_manages, is_off, twice
+from agent_reach.catalog.snapshot import Snapshot
+from agent_reach.model.definitions import ServerRules
+from agent_reach.model.document import KINDS, SERVER, SERVER_KINDS, Document, Row
+from agent_reach.model.errors import ReachError, suggest
+from agent_reach.model.identity import Administrator
+from agent_reach.model.shapes import DEFAULT_TENANT, Shape, parse
+from agent_reach.model.tools import Tool
+
+_SHOWN_ONLY = ("version", "origin", "changed_by", "changed_at", "problem")
+_DEFAULT_TENANT_ROW = Row("tenants", SERVER, DEFAULT_TENANT, {"name": DEFAULT_TENANT})
+
+
+class Editor:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    async def apply(
+        self,
+        actor: Administrator,
+        document: Any,
+        *,
+        base: str | None = None,
+        prune: bool = False,
+        dry_run: bool = False,
+    ) -> list[dict[str, Any]]:
+        """Load a whole document, or one tool's. `base` is the folder at which its relative paths start."""
+        check_manages(actor, actor.tenant or DEFAULT_TENANT, "definitions")
+        if isinstance(document, dict) and "executor" in document:
+            document = {"tools": [document]}
+        if prune and not document:
+            raise ReachError("invalid_definition", "The document is empty, so pruning would remove everything.")
+        wanted, settings = await asyncio.to_thread(self._read, actor, {} if document is None else document, base)
+
+        def plan(snapshot: Snapshot) -> Sequence[Row]:
+            planned = Plan(snapshot, actor, "file")
+            for (tenant, kind, _), body in wanted.items():
+                planned.define(tenant, kind, body)
+            for name, value in settings.items():
+                planned.put(SERVER, "settings", name, value)
+            if prune:
+                planned.prune([*wanted, *((SERVER, "settings", name) for name in settings)])
+            return planned.rows
+
+        changed = await self._catalog.change(plan, actor.name, dry_run=dry_run, must_work=wanted.keys())
+        return [change_view(before, after) for before, after in changed]
+
+    async def put(
+        self, actor: Administrator, tenant: str | None, kind: str, name: str | None, data: Any
+    ) -> dict[str, Any]:
+        if not isinstance(data, dict):
+            raise ReachError("invalid_definition", "The body must be a JSON object.")
+        data = {key: value for key, value in data.items() if key not in _SHOWN_ONLY}
+        stated = {"name": name} if kind in SERVER_KINDS else {"name": name, "tenant": tenant}
+        for key, value in stated.items():
+            if value is not None and data.setdefault(key, value) != value:
+                raise ReachError("invalid_definition", f"{key}: the URL and the body disagree")
+        home = SERVER if kind in SERVER_KINDS else str(data.get("tenant") or actor.tenant or DEFAULT_TENANT)
+        check_manages(actor, home, kind)
+        body = await asyncio.to_thread(lambda: self._body(kind, parse(KINDS[kind], data), home, None))
+
+        def plan(snapshot: Snapshot) -> Sequence[Row]:
+            planned = Plan(snapshot, actor)
+            planned.define(home, kind, body)
+            return planned.rows
+
+        await self._catalog.change(plan, actor.name)
+        return self.get(actor, home, kind, body["name"])
+
+    async def delete(self, actor: Administrator, tenant: str | None, kind: str, name: str) -> None:
+        if (kind, name) == ("tenants", DEFAULT_TENANT):
+            raise ReachError("invalid_definition", "The tenant `default` always exists.")
+
+        def plan(snapshot: Snapshot) -> Sequence[Row]:
+            planned = Plan(snapshot, actor)
+            planned.remove(find_row(snapshot, actor, tenant, kind, name).tenant, kind, name)
+            return planned.rows
+
+        await self._catalog.change(plan, actor.name)
+
+    async def switch(self, actor: Administrator, tenant: str | None, kind: str, name: str, *, off: bool) -> None:
+        """The kill switch. A user needs no definition to be disabled, nor does a declared ability."""
+
+        def plan(snapshot: Snapshot) -> Sequence[Row]:
+            home = home_of(actor, tenant, kind)
+            space = snapshot.space(home)
+            known = name in space.targets and space.targets[name].gate.switch == f"{kind}/{name}"
+            if kind == "users":
+                parse(KINDS[kind], {"name": name})
+            elif not (known or is_off(snapshot, home, kind, name)):
+                find_row(snapshot, actor, tenant, kind, name)
+            check_manages(actor, home, kind)
+            planned = Plan(snapshot, actor)
+            planned.switch(home, kind, name, off=off)
+            return planned.rows
+
+        await self._catalog.change(plan, actor.name)
+
+    async def roll_back(
+        self, actor: Administrator, tenant: str | None, kind: str, name: str, version: int
+    ) -> dict[str, Any]:
+        """Make an earlier version the newest."""
+        home = home_of(actor, tenant, kind)
+        rows = await self._catalog.records.history(limit=1, tenant=home, kind=kind, name=name, version=version)
+        if not rows or rows[0].body is None:
+            raise ReachError("not_found", f"{kind}[{name}] has no version {version}.")
+        return await self.put(actor, tenant, kind, name, rows[0].body)
+
+    def get(self, actor: Administrator, tenant: str | None, kind: str, name: str) -> dict[str, Any]:
+        snapshot = self._catalog.snapshot
+        return _view(snapshot, find_row(snapshot, actor, tenant, kind, name))
+
+    def page(
+        self, actor: Administrator, tenant: str | None, kind: str, after: str | None, limit: int
+    ) -> tuple[list[dict[str, Any]], str | None]:
+        snapshot = self._catalog.snapshot
+        rows = {row.name: row for row, _ in snapshot.of_kind(home_of(actor, tenant, kind), kind)}
+        if kind == "tenants":
+            rows.setdefault(DEFAULT_TENANT, _DEFAULT_TENANT_ROW)
+        names = sorted(name for name, row in rows.items() if name > (after or "") and _visible(actor, row))
+        return [_view(snapshot, rows[name]) for name in names[:limit]], names[limit - 1] if names[limit:] else None
+
+    async def history(
+        self, actor: Administrator, tenant: str | None, *, limit: int, before: int | None, **equal: str | None
+    ) -> list[dict[str, Any]]:
+        """Who changed what and when, the newest first."""
+        home = None if tenant is None and actor.tenant is None else home_of(actor, tenant, "")
+        rows = await self._catalog.records.history(limit=limit, before=before, tenant=home, **equal)
+        return [change_view(None, row) for row in rows]
+
+    async def versions(
+        self, actor: Administrator, tenant: str | None, kind: str, name: str, *, limit: int, before: int | None
+    ) -> list[dict[str, Any]]:
+        home = home_of(actor, tenant, kind)
+        rows = await self._catalog.records.history(limit=limit, before=before, tenant=home, kind=kind, name=name)
+        return [change_view(None, row) for row in rows if _visible(actor, row)]
+
+    def _read(
+        self, actor: Administrator, data: Any, base: str | None
+    ) -> tuple[dict[tuple[str, str, str], dict[str, Any]], dict[str, dict[str, Any] | None]]:
+        document = parse(Document, data, base=base)
+        wanted = {}
+        for kind in KINDS:
+            for one in getattr(document, kind):
+                own = actor.tenant if "tenant" not in one.model_fields_set else None
+                tenant = SERVER if kind in SERVER_KINDS else own or one.tenant
+                if (tenant, kind, one.name) in wanted:
+                    raise twice(tenant, kind, one.name)
+                check_manages(actor, tenant, kind)
+                wanted[tenant, kind, one.name] = self._body(kind, one, tenant, base)
+        values = document.model_dump(mode="json", include=set(ServerRules.model_fields), exclude_defaults=True)
+        stated = document.model_fields_set & ServerRules.model_fields.keys()
+        return wanted, {name: {"value": values[name]} if name in values else None for name in sorted(stated)}
+
+    def _body(self, kind: str, definition: Shape, tenant: str, base: str | None) -> dict[str, Any]:
+        body = definition.dump()
+        if kind not in SERVER_KINDS:
+            body["tenant"] = tenant
+        if isinstance(definition, Tool):
+            place = f"tools[{definition.name}]"
+            try:
+                config = self._catalog.compiler.adapters[definition.executor.type].config
+            except ReachError as error:
+                raise ReachError("invalid_definition", f"{place}.{error.message}") from None
+            body["executor"] = parse(config, body["executor"], place=f"{place}.executor", base=base).dump()
+        return body
+
+
+def home_of(actor: Administrator, tenant: str | None, kind: str) -> str:
+    """The tenant that a request is about. To a tenant's admin, no other tenant exists."""
+    if kind in SERVER_KINDS:
+        return SERVER
+    home = tenant or actor.tenant or DEFAULT_TENANT
+    if not actor.sees(home):
+        raise ReachError("not_found", f"There is no tenant {home!r} that this key may see.")
+    return home
+
+
+def find_row(snapshot: Snapshot, actor: Administrator, tenant: str | None, kind: str, name: str) -> Row:
+    home = home_of(actor, tenant, kind)
+    row = snapshot.row(home, kind, name) or (
+        _DEFAULT_TENANT_ROW if (kind, name) == ("tenants", DEFAULT_TENANT) else None
+    )
+    if row is None or not _visible(actor, row):
+        known = [other.name for other, _ in snapshot.of_kind(home, kind) if _visible(actor, other)]
+        raise ReachError("not_found", f"There is no {name!r} among the {kind}.{suggest(name, known)}")
+    return row
+
+
+def _visible(actor: Administrator, row: Row) -> bool:
+    if row.tenant != SERVER or actor.tenant is None:
+        return True
+    return actor.tenant == (row.name if row.kind == "tenants" else (row.body or {}).get("tenant"))
+
+
+def _view(snapshot: Snapshot, row: Row) -> dict[str, Any]:
+    view = parse(KINDS[row.kind], row.body).model_dump(mode="json", by_alias=True, exclude_none=True)
+    if row.kind in SWITCHABLE:
+        view["disabled"] = is_off(snapshot, row.tenant, row.kind, row.name)
+    if problem := snapshot.problems.get((row.tenant, row.kind, row.name)):
+        view["problem"] = problem.message
+    return view | {
+        "version": row.version,
+        "origin": row.origin,
+        "changed_by": row.changed_by,
+        "changed_at": row.changed_at,
+    }
+
+
+def change_view(before: Row | None, after: Row) -> dict[str, Any]:
+    def shown(row: Row | None) -> dict[str, Any] | None:
+        if row is None or row.body is None:
+            return None
+        return {key: value for key, value in row.body.items() if key not in ("hash", "sealed")}
+
+    created = before is None and after.version == 1
+    return {
+        "action": "delete" if after.body is None else "create" if created else "update",
+        "kind": after.kind,
+        "tenant": after.tenant or None,
+        "name": after.name,
+        "version": after.version,
+        "revision": after.revision,
+        "changed_by": after.changed_by,
+        "changed_at": after.changed_at,
+        "before": shown(before),
+        "after": shown(after),
+    }

@@ -1,0 +1,83 @@
+"""What a wish amounts to: from the definitions that someone asks for, to the rows that must change."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from agent_reach.catalog.catalog import place_name
+from agent_reach.catalog.compiler import OPERATOR
+from agent_reach.catalog.snapshot import Snapshot
+from agent_reach.model.document import KINDS, SERVER, Origin, Row
+from agent_reach.model.errors import ReachError
+from agent_reach.model.identity import Administrator
+from agent_reach.model.wire import encode_sorted
+
+SWITCHABLE = ("apps", "agents", "users", "tools", "abilities")
+
+
+class Plan:
+    def __init__(self, snapshot: Snapshot, actor: Administrator, origin: Origin = "api") -> None:
+        self.snapshot = snapshot
+        self._actor = actor
+        self._origin = origin
+        self._rows: dict[tuple[str, str, str], Row] = {}
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self._rows.values())
+
+    def put(self, tenant: str, kind: str, name: str, body: dict[str, Any] | None) -> None:
+        """Set one row, unless it is already so."""
+        check_manages(self._actor, tenant, kind)
+        if encode_sorted(self.snapshot.body(tenant, kind, name)) != encode_sorted(body):
+            self._rows[tenant, kind, name] = Row(kind, tenant, name, body, self._origin, self._actor.is_operator)
+
+    def define(self, tenant: str, kind: str, body: dict[str, Any]) -> None:
+        name, disabled = body["name"], body.get("disabled")
+        if kind == "admins" and name == OPERATOR:
+            raise ReachError("invalid_definition", f"admins[{name}]: this name belongs to AGENT_REACH_ADMIN_KEY")
+        self.put(tenant, kind, name, {key: value for key, value in body.items() if key != "disabled"})
+        # Loading a file never undoes a revocation.
+        if disabled or (disabled is False and self._origin == "api"):
+            self.switch(tenant, kind, name, off=disabled)
+
+    def switch(self, tenant: str, kind: str, name: str, *, off: bool) -> None:
+        if off != is_off(self.snapshot, tenant, kind, name):
+            self.put(tenant, "switches", f"{kind}/{name}", {"off": off})
+
+    def remove(self, tenant: str, kind: str, name: str) -> None:
+        """Whatever is later defined under the same name inherits no key and no session."""
+        self.put(tenant, kind, name, None)
+        for row, body in self.snapshot.of_kind(tenant, "keys") if kind in ("apps", "agents", "admins") else ():
+            if (body["kind"], body["owner"]) == (kind, name):
+                self.put(tenant, "keys", row.name, {**body, "revoked": True})
+        if kind == "agents":
+            self.put(tenant, "offers", name, None)
+        if kind == "users":
+            switch = {"off": is_off(self.snapshot, tenant, kind, name)}
+            self._rows[tenant, "switches", f"users/{name}"] = Row("switches", tenant, f"users/{name}", switch)
+
+    def prune(self, keep: Iterable[tuple[str, str, str]]) -> None:
+        kept = set(keep)
+        for tenant, rows in self.snapshot.rows.items():
+            if self._actor.is_operator or tenant == self._actor.tenant:
+                for (kind, name), row in rows.items():
+                    from_file = row.origin == "file" and row.body is not None and (kind in KINDS or kind == "settings")
+                    if from_file and (tenant, kind, name) not in kept:
+                        self.remove(tenant, kind, name)
+
+
+def is_off(snapshot: Snapshot, tenant: str, kind: str, name: str) -> bool:
+    return bool((snapshot.body(tenant, "switches", f"{kind}/{name}") or {}).get("off"))
+
+
+def check_manages(actor: Administrator, tenant: str, kind: str) -> None:
+    if actor.role == "read_only":
+        raise ReachError("forbidden", f"The admin key {actor.name!r} is read-only.")
+    if tenant == SERVER and not actor.is_operator:
+        raise ReachError("forbidden", f"Only the operator may change {kind}.")
+    if not actor.manages(tenant):
+        raise ReachError("forbidden", f"The admin key {actor.name!r} manages only the tenant {actor.tenant!r}.")
+
+
+def twice(tenant: str, kind: str, name: str) -> ReachError:
+    return ReachError("invalid_definition", f"{place_name(tenant, kind, name)}: it is defined twice")

@@ -1,0 +1,207 @@
+"""Compiling one tenant's rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent_reach.catalog.snapshot import Key, Principal, Space
+from agent_reach.catalog.targets import AbilityTarget, Target, ToolTarget
+from agent_reach.model.definitions import Ability, Agent, App, Tenant, User
+from agent_reach.model.document import Place, Row
+from agent_reach.model.errors import ReachError, suggest
+from agent_reach.model.frames import Offer
+from agent_reach.model.identity import Administrator, Identity
+from agent_reach.model.shapes import parse
+from agent_reach.rules.access import Directory, Gate, Grants
+from agent_reach.rules.globs import is_glob
+from agent_reach.rules.matching import Handler, handler_for
+from agent_reach.rules.names import vendor_alias
+from agent_reach.rules.sealing import MIN_KEY_LENGTH, key_hash, key_id
+
+if TYPE_CHECKING:
+    from agent_reach.catalog.compiler import Compiler
+
+
+class SpaceBuilder:
+    def __init__(
+        self, compiler: "Compiler", tenant: Tenant, rows: Mapping[Place, Row], previous: Space | None, new_secrets: bool
+    ) -> None:
+        self._compiler = compiler
+        self._tenant = tenant
+        self._rows = rows
+        self._reusable = {} if previous is None or new_secrets else previous.compiled
+        self._compiled: dict[Place, tuple[Row, Any]] = {}
+        self._problems: dict[Place, ReachError] = {}
+        self._by_kind: dict[str, list[Row]] = {}
+        for row in rows.values():
+            if row.body is not None:
+                self._by_kind.setdefault(row.kind, []).append(row)
+
+    def build(self, admins: Mapping[str, Administrator], revoked_admin_keys: frozenset[str]) -> Space:
+        apps = self._each("apps", lambda row: Grants(parse(App, row.body)))
+        agents = self._each("agents", lambda row: Grants(parse(Agent, row.body)))
+        for name in apps.keys() & agents.keys():
+            self._problem(("agents", name), "an app has the same name")
+        keys, revoked = self._keys(apps, agents)
+        switches = [row for (kind, _), row in self._rows.items() if kind == "switches" and row.body is not None]
+        directory = Directory(
+            callers={**agents, **apps},
+            users=self._each("users", lambda row: parse(User, row.body)),
+            admins=admins,
+            off=frozenset(row.name for row in switches if row.body and row.body["off"]),
+            switched_at={row.name: row.revision for row in switches},
+            revoked_keys=revoked | revoked_admin_keys,
+        )
+        tools = {}
+        for name, (tool, problem) in self._each("tools", lambda row: self._compiler.tool(row, self._rows)).items():
+            tools[name] = tool
+            if problem is not None:
+                self._problems["tools", name] = problem
+        abilities, offers = self._abilities(agents)
+        spellings = self._spellings([*tools.values(), *abilities])
+        targets = {name: target for name, target in sorted(spellings.items()) if target.name == name}
+        self._check_references(targets, directory.callers, agents)
+        return Space(self._tenant, directory, targets, spellings, offers, keys, self._problems, self._compiled)
+
+    def _each(self, kind: str, compile_row: Callable[[Row], Any]) -> dict[str, Any]:
+        found = {}
+        for row in self._by_kind.get(kind, ()):
+            place = (kind, row.name)
+            earlier = self._reusable.get(place)
+            if earlier is None or earlier[0] is not row:
+                try:
+                    earlier = (row, compile_row(row))
+                except ReachError as error:
+                    self._problems[place] = error
+                    continue
+            self._compiled[place] = earlier
+            found[row.name] = earlier[1]
+        return found
+
+    def _problem(self, place: Place, message: str) -> None:
+        self._problems.setdefault(place, ReachError("invalid_definition", message))
+
+    def _keys(self, apps: dict[str, Grants], agents: dict[str, Grants]) -> tuple[dict[str, Key], frozenset[str]]:
+        owners = {
+            (kind, name): (self._rows[kind, name], grants.definition.key_env)
+            for kind, callers in (("apps", apps), ("agents", agents))
+            for name, grants in callers.items()
+        }
+
+        def principal(place: Place) -> Identity:
+            return Identity(self._tenant.name, place[1], "app" if place[0] == "apps" else "agent")
+
+        return keys_of(self._compiler, self._rows, owners, principal, self._problems)
+
+    def _abilities(self, agents: dict[str, Grants]) -> tuple[list[AbilityTarget], dict[str, dict[str, list[Handler]]]]:
+        """An ability exists once it is defined, named in an agent's `abilities`, or declared by an instance."""
+        defined: dict[str, Ability] = self._each("abilities", lambda row: parse(Ability, row.body))
+        gates: dict[str, Gate] = {}
+        for ability in defined.values():
+            gate = Gate("abilities", ability.name, ability.allow, ability.aliases)
+            gates |= dict.fromkeys((*ability.aliases, ability.name), gate)
+
+        def gate_of(name: str) -> Gate:
+            return gates.get(name) or gates.setdefault(name, Gate("abilities", name, None))
+
+        offered: dict[str, dict[str, list[Handler]]] = {name: {} for name in defined}
+        offers: dict[str, dict[str, list[Handler]]] = {}
+        for grants in agents.values():
+            for name in grants.may_declare.literals:
+                offered.setdefault(gate_of(name).name, {})
+        for agent, handlers in self._each("offers", _handlers).items():
+            for handler in handlers:
+                gate = gate_of(handler.offer.name)
+                if agent in agents and agents[agent].may_serve(gate):
+                    versions = offered.setdefault(gate.name, {}).setdefault(agent, [])
+                    versions.append(handler)
+                    offers.setdefault(agent, {})[gate.name] = versions
+        abilities = []
+        for name, by_agent in offered.items():
+            with _noting(self._problems, ("abilities", name)):
+                if name in defined:
+                    gate = Gate("abilities", name, defined[name].allow, defined[name].aliases)
+                    abilities.append(
+                        AbilityTarget(defined[name], gate, self._rows["abilities", name].version, by_agent)
+                    )
+                else:
+                    abilities.append(AbilityTarget(Ability.model_construct(name=name), gates[name], None, by_agent))
+        return abilities, offers
+
+    def _spellings(self, targets: list[Target]) -> dict[str, Target]:
+        spellings: dict[str, Target] = {}
+        for target in targets:
+            for spelling in (target.name, *target.gate.aliases, vendor_alias(target.name)):
+                other = spellings.setdefault(spelling, target)
+                if other is not target:
+                    kind, name = other.gate.switch.split("/")
+                    message = f"the name {spelling!r} already stands for {name!r} among the {kind}"
+                    self._problem((target.gate.switch.partition("/")[0], target.name), message)
+        return spellings
+
+    def _check_references(
+        self, targets: Mapping[str, Target], callers: Mapping[str, Grants], agents: Mapping[str, Grants]
+    ) -> None:
+        def check(place: Place, key: str, name: str | None, known: Mapping[str, Any], what: str) -> None:
+            if name is not None and (name not in known or name == place[1]):
+                others = (other for other in known if other != place[1])
+                self._problem(place, f"{key}: there is no {what} {name!r}.{suggest(name, others)}")
+
+        for name, grants in agents.items():
+            assert isinstance(grants.definition, Agent)
+            check(("agents", name), "backup", grants.definition.backup, agents, "other agent")
+        for name, target in targets.items():
+            place = ("tools" if isinstance(target, ToolTarget) else "abilities", name)
+            for caller in (target.policy.allow and target.policy.allow.apps) or ():
+                if not is_glob(caller) and caller != name:
+                    check(place, "allow.apps", caller, callers, "app or agent")
+            if isinstance(target, ToolTarget):
+                check(place, "fallback", target.policy.fallback, targets, "other tool")
+                if target.policy.cache and not target.idempotent:
+                    self._problem(
+                        place, "cache: only an idempotent tool can be cached; say `idempotent: true` if it is"
+                    )
+
+
+def _handlers(row: Row) -> list[Handler]:
+    return [handler_for(offer) for offer in msgspec.convert((row.body or {})["abilities"], list[Offer])]
+
+
+@contextmanager
+def _noting(problems: dict[Place, ReachError], place: Place) -> Iterator[None]:
+    try:
+        yield
+    except ReachError as error:
+        problems[place] = error
+
+
+def keys_of(
+    compiler: "Compiler",
+    rows: Mapping[Place, Row],
+    owners: Mapping[Place, tuple[Row, str | None]],
+    principal: Callable[[Place], Principal],
+    problems: dict[Place, ReachError],
+) -> tuple[dict[str, Key], frozenset[str]]:
+    """The working keys of some owners, issued or from each one's variable, and the ids of the revoked ones."""
+    stored = {name: row.body for (kind, name), row in rows.items() if kind == "keys" and row.body is not None}
+    held = {body["hash"]: (body["kind"], body["owner"]) for body in stored.values() if body["issued"]}
+    for place, (row, variable) in owners.items():
+        if variable is not None:
+            with _noting(problems, place):
+                key = compiler.access(row, rows).variable(variable).strip()
+                if len(key) < MIN_KEY_LENGTH:
+                    message = f"keyEnv: {variable} must have {MIN_KEY_LENGTH} characters or more"
+                    raise ReachError("invalid_definition", message + "; `openssl rand -hex 32` makes such a key")
+                if held.setdefault(key_hash(key), place) != place:
+                    raise ReachError("invalid_definition", "keyEnv: its key is also another's; give each its own")
+                compiler.every_secret.add([key])
+    revoked = frozenset(name for name, body in stored.items() if body.get("revoked"))
+    keys = {}
+    for hashed, place in held.items():
+        name = key_id(hashed)
+        if place in owners and name not in revoked:
+            keys[hashed] = Key(replace(principal(place), key_id=name), stored.get(name, {}).get("expires_at"))
+    return keys, revoked

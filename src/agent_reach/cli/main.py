@@ -1,0 +1,44 @@
+"""The entry point. Each module in `commands/` adds its own commands."""
+
+import pkgutil
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from agent_reach import __version__
+from agent_reach.cli import commands
+from agent_reach.model.errors import ReachError
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"agent-reach {__version__}")
+        raise typer.Exit
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+    @app.callback()
+    def agent_reach(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        ] = False,
+    ) -> None:
+        """One server through which AI agents reach tools and each other."""
+
+    for module in pkgutil.iter_modules(commands.__path__):
+        import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build()(prog_name="agent-reach")
+    except ReachError as error:
+        from agent_reach.cli.display import printable
+
+        print(f"Error: {printable(error.message, lines=True)}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,106 @@
+"""How commands find a running server and speak to it."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote, urlencode, urlsplit
+
+import typer
+
+from agent_reach import folder
+from agent_reach.model.errors import ReachError
+
+if TYPE_CHECKING:
+    from http.client import HTTPResponse
+
+Url = Annotated[
+    str | None, typer.Option(envvar="AGENT_REACH_URL", help="The server. Default: the one in the data folder.")
+]
+Key = Annotated[str | None, typer.Option(help="Default: from the environment, or the admin key in the data folder.")]
+Data = Annotated[Path, typer.Option(envvar="AGENT_REACH_DATA", help="The server's data folder.")]
+Tenant = Annotated[str | None, typer.Option(help="Default: the key's own tenant, or `default`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+class Remote:
+    def __init__(
+        self, url: str | None, key: str | None, data: Path, tenant: str | None = None, *, admin: bool = True
+    ) -> None:
+        """Commands for callers prefer AGENT_REACH_KEY; those for admins pass over one that is plainly a caller's."""
+        self.url = (url or folder.recall(data, folder.URL) or "http://127.0.0.1:8080").rstrip("/")
+        self._data = data
+        self._tenant = tenant
+        own, admins = os.environ.get("AGENT_REACH_KEY"), os.environ.get("AGENT_REACH_ADMIN_KEY")
+        if admin and own and own.startswith(("ar_app_", "ar_agent_", "ar_session_")):
+            own = None
+        self._key = key or ((admins or own) if admin else (own or admins))
+
+    def json(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
+        status, answer = self.exchange(method, path, body, **query)
+        if status >= 300:
+            raise self._refusal(status, answer)
+        return answer
+
+    def exchange(
+        self, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None, **query: Any
+    ) -> tuple[int, Any]:
+        with self.open(method, path, body, headers, **query) as response:
+            try:
+                return response.status, json.load(response)
+            except ValueError:
+                raise self._refusal(response.status, None) from None
+
+    def lines(self, path: str, **query: Any) -> Iterator[bytes]:
+        with self.open("GET", path, **query) as response:
+            if response.status >= 300:
+                raise self._refusal(response.status, json.load(response))
+            yield from response
+
+    def pages(self, path: str, cursor: str = "after", **query: Any) -> list[Any]:
+        items, position = [], None
+        while True:
+            page = self.json("GET", path, **query, **{cursor: position})
+            items += page["items"]
+            if (position := page["next"]) is None:
+                return items
+
+    def open(
+        self, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None, **query: Any
+    ) -> "HTTPResponse":
+        import http.client
+
+        parts = urlsplit(self.url)
+        if parts.scheme not in ("http", "https"):
+            raise ReachError(
+                "misconfigured", f"The server's URL must start with http:// or https://, unlike {self.url}."
+            )
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        if path.startswith("/v1/"):
+            headers["Authorization"] = f"Bearer {self._credential()}"
+        stated = {name: value for name, value in {"tenant": self._tenant, **query}.items() if value is not None}
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        try:
+            connection = connect(parts.netloc, timeout=5)
+            connection.connect()
+            connection.sock.settimeout(None if path.startswith("/v1/") else 5)
+            connection.request(method, f"{parts.path}{quote(path)}?{urlencode(stated)}", data, headers)
+            return connection.getresponse()
+        except (OSError, http.client.HTTPException) as error:
+            message = f"No answer from {self.url}: {error}. Is the server running? --url or --data names another."
+            raise ReachError("unavailable", message) from None
+
+    def _credential(self) -> str:
+        key = self._key or folder.recall(self._data, folder.ADMIN_KEY)
+        if key is None:
+            message = f"There is no key in {self._data}. Pass --data or --key, or set AGENT_REACH_ADMIN_KEY."
+            raise ReachError("unauthenticated", message)
+        return key.strip()
+
+    def _refusal(self, status: int, answer: Any) -> ReachError:
+        error = answer.get("error") if isinstance(answer, dict) else None
+        if not isinstance(error, dict):
+            return ReachError("unavailable", f"{self.url} answered HTTP {status}, but not as Agent-Reach does.")
+        return ReachError(error["code"], error["message"])

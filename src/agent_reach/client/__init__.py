@@ -1,0 +1,1 @@
+"""The Python SDK. It imports only the model."""

@@ -1,0 +1,1 @@
+"""Inbound protocols. A door only translates to and from the pipeline."""

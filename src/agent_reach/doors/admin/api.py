@@ -1,0 +1,51 @@
+"""The FastAPI application behind the per-call doors."""
+
+from collections.abc import Sequence
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from agent_reach import __version__
+from agent_reach.doors.admin import agents, calls, credentials, definitions
+from agent_reach.doors.admin.openapi import document
+from agent_reach.doors.admin.requests import answer
+from agent_reach.doors.asgi import Endpoint, json_headers
+from agent_reach.doors.node import Node
+from agent_reach.model.calls import Reply
+from agent_reach.model.errors import ReachError, internal_error, refusal_status
+
+_ROUTERS = (calls.router, agents.router, definitions.router, credentials.router)
+
+
+def admin_api(node: Node, endpoints: Sequence[Endpoint]) -> FastAPI:
+    api = FastAPI(title="Agent-Reach", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    api.state.node = node
+    for router in _ROUTERS:
+        api.include_router(router, prefix="/v1/admin")
+    for kind in (ReachError, RequestValidationError, HTTPException, Exception):
+        api.add_exception_handler(kind, _refuse)
+    api.openapi = lambda: api.openapi_schema or document(api, endpoints)  # type: ignore[method-assign]
+    return api
+
+
+async def _refuse(request: Request, raised: Exception) -> Response:
+    error, headers = internal_error(), {}
+    if isinstance(raised, ReachError):
+        error = raised
+    elif isinstance(raised, RequestValidationError):
+        problems = (f"{problem['loc'][-1]}: {problem['msg']}" for problem in raised.errors())
+        error = ReachError("invalid_request", "; ".join(problems) + ".")
+    elif isinstance(raised, HTTPException):
+        code = "method_not_allowed" if raised.status_code == 405 else "not_found"
+        error, headers = (
+            ReachError(code, "There is no such route. /openapi.json lists them."),
+            dict(raised.headers or {}),
+        )
+    response = answer(Reply.refusal(error.problem), refusal_status(error.code))
+    response.headers.update(
+        {name.decode(): value.decode() for name, value in json_headers(error.retry_after)} | headers
+    )
+    if response.status_code == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,1 @@
+"""Agents: presence, assignment, leases and delivery."""

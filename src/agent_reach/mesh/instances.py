@@ -1,0 +1,78 @@
+"""A running instance of an agent, as one node knows it."""
+
+import asyncio
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from agent_reach.catalog.snapshot import Space
+from agent_reach.model.frames import Frame, Offer
+from agent_reach.rules.matching import Handler, handler_for
+from agent_reach.rules.scoring import Figures
+
+INSTANCE = "instance/"
+SOCKET = "ws-"  # How the id of a WebSocket starts, unlike that of a long poll.
+
+
+class Presence(Struct, frozen=True, omit_defaults=True):
+    """An instance's live record. It lapses unless heartbeats renew it."""
+
+    key_id: str | None
+    offers: list[Offer]
+    labels: dict[str, Any]
+    max_concurrent: int
+    since: float
+    seen_at: float
+    socket: str | None = None  # Its current WebSocket, if it uses one.
+    load: float = 0
+    figures: Figures = Figures()
+    away: bool = False  # It is draining, or its WebSocket has closed. It keeps what it holds and gets nothing new.
+
+
+class Link(Protocol):
+    """A connection to an instance, on this node."""
+
+    id: str
+
+    def push(self, frame: Frame) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Instance:
+    __slots__ = ("agent", "bell", "busy", "figures", "handlers", "key", "link", "presence", "tenant")
+
+    def __init__(self, tenant: str, key: str, presence: Presence) -> None:
+        self.tenant = tenant
+        self.key = key
+        """`agent id/instance id`"""
+        self.agent = key.partition("/")[0]
+        self.presence = presence
+        self.figures = presence.figures
+        self.handlers = {handler.key: handler for handler in map(handler_for, presence.offers)}
+        self.busy: set[str] = set()
+        """The messages thought to be in its inbox. The store's count is what holds `max_concurrent`."""
+        self.link: Link | None = None
+        self.bell: asyncio.Future[None] | None = None
+        """A future that wakes its long poll."""
+
+    def wake_poll(self) -> None:
+        bell, self.bell = self.bell, None
+        if bell is not None:
+            bell.set_result(None)
+
+    def abilities(self, space: Space) -> dict[str, list[Handler]] | str:
+        """Its handlers by canonical name, as far as the definitions now allow, or why it may have no work at all."""
+        grants = space.agents.get(self.agent)
+        if grants is None or self.presence.key_id in space.directory.revoked_keys:
+            return "its key is revoked"
+        if f"agents/{self.agent}" in space.directory.off:
+            return "it is disabled"
+        if self.presence.away:
+            return "it is offline or draining"
+        found: dict[str, list[Handler]] = {}
+        for handler in self.handlers.values():
+            ability = space.ability(handler.offer.name)
+            if ability is not None and grants.may_serve(ability.gate):
+                found.setdefault(ability.name, []).append(handler)
+        return found

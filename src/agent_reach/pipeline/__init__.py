@@ -1,0 +1,1 @@
+"""The one call path: admit, run, settle. Start reading at `pipeline.py`."""

@@ -1,0 +1,342 @@
+"""Running an admitted tool call: a slot, the intent on record, attempts, and the outcome on record."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from random import Random
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from agent_reach.adapters.contract import Invocation
+from agent_reach.background import Background
+from agent_reach.catalog.catalog import Catalog
+from agent_reach.catalog.targets import ToolTarget
+from agent_reach.live.jobs import Clock, Jobs
+from agent_reach.live.store import Conflict
+from agent_reach.model.calls import Call, Event, Request
+from agent_reach.model.errors import Effect, Problem, ReachError
+from agent_reach.model.jobs import Job
+from agent_reach.model.wire import ANY
+from agent_reach.pipeline.limits import budget_exhausted
+from agent_reach.pipeline.slots import Slots
+from agent_reach.pipeline.upstreams import Upstreams
+from agent_reach.rules import lifecycle
+from agent_reach.rules.claims import upstream_key
+from agent_reach.rules.masking import Scrubber, clean_problem
+from agent_reach.rules.retries import retry_delay
+from agent_reach.rules.transitions import JOB
+
+log = logging.getLogger(__name__)
+
+RENEW_EVERY = 3  # Seconds. A job that its node stops renewing is taken over.
+_BEFORE_SENDING = ("invalid_arguments", "forbidden")
+
+
+class Execution:
+    __slots__ = ("arguments", "job", "request", "scope", "stop", "stored", "target")
+
+    def __init__(self, job: Job, target: ToolTarget, arguments: Any, request: Request | None = None) -> None:
+        self.job = job
+        self.stored = job if job.version else None  # As the live store has it.
+        self.target = target
+        self.arguments = arguments
+        self.request = request
+        self.stop = job.stop
+        self.scope: asyncio.Timeout | None = None
+
+    def interrupt(self, why: str) -> None:
+        """Ends the current wait as a timeout would, so that a commit is never cut in half."""
+        self.stop = why
+        if self.scope is not None and not self.scope.expired():
+            self.scope.reschedule(0)
+
+    async def within(self, seconds: float, work: Awaitable[Any]) -> Any:
+        self.scope = asyncio.timeout(0 if self.stop else seconds)
+        try:
+            async with self.scope:
+                return await work
+        finally:
+            self.scope = None
+
+
+class Runner:
+    fall_back: Callable[[Job, str, Any], Awaitable[Call]]
+    """Set by the pipeline: a fallback is a call of its own."""
+
+    def __init__(
+        self, catalog: Catalog, jobs: Jobs, slots: Slots, upstreams: Upstreams, clock: Clock, random: Random
+    ) -> None:
+        self._catalog = catalog
+        self._jobs = jobs
+        self._slots = slots
+        self._upstreams = upstreams
+        self._clock = clock
+        self._random = random
+        self.executions: dict[str, Execution] = {}
+        self.background = Background()
+
+    async def accept(self, execution: Execution) -> None:
+        """Put a call on record before it has a slot: its caller may stop waiting, or a twin may be arriving."""
+        self.executions[execution.job.call.audit_id] = execution
+        try:
+            await self._store(execution, replace(execution.job, call=replace(execution.job.call, reason="starting")))
+        except BaseException:
+            del self.executions[execution.job.call.audit_id]
+            raise
+
+    def detach(self, execution: Execution) -> None:
+        self.executions[execution.job.call.audit_id] = execution
+        self.background.spawn(self.run(execution), "running a call")
+
+    async def run(self, execution: Execution) -> Call:
+        """Raises only while nothing is on record and nothing has been sent."""
+        audit_id = execution.job.call.audit_id
+        self.executions[audit_id] = execution
+        try:
+            try:
+                final = await self._run_in_slot(execution)
+            except (ReachError, Conflict) as error:
+                final = self._refused(execution, error)
+            if final.call.error is not None and execution.target.policy.fallback is not None:
+                final = await self._degrade(execution, final, execution.target.policy.fallback)
+            return await self._settle(execution, final)
+        except _TakenOver as taken:
+            return taken.call
+        finally:
+            del self.executions[audit_id]
+
+    def interrupt(self, audit_ids: Iterable[str], why: str) -> None:
+        """Stop these calls, and whatever runs here on their behalf."""
+        wanted = set(audit_ids)
+        for audit_id, execution in self.executions.items():
+            lineage = execution.job.who.lineage
+            if audit_id in wanted or (lineage is not None and not wanted.isdisjoint(lineage.ancestors)):
+                execution.interrupt(why)
+
+    async def _run_in_slot(self, execution: Execution) -> Job:
+        job, snapshot = execution.job, self._catalog.snapshot
+        tenant, upstream = snapshot.space(job.who.tenant).tenant, execution.target.executor.upstream
+        self._upstreams.check(tenant.name, upstream)
+        turn = self._slots.take(tenant, upstream, job.who.caller)
+        try:
+            try:
+                if turn is not None:
+                    await execution.within(self._patience(execution), turn)
+                if self._jobs.live.shared:
+                    confirmation = self._slots.confirm(tenant, upstream, job.call.audit_id)
+                    await execution.within(self._patience(execution), confirmation)
+            except TimeoutError:
+                return self._never_started(execution)
+            if execution.stored is not None or self._catalog.snapshot is not snapshot:
+                await self._check_again(execution)
+            return await self._attempts(execution, upstream)
+        finally:
+            self._slots.leave(tenant, upstream, job.call.audit_id, turn)
+
+    def _patience(self, execution: Execution) -> float:
+        """How long the call may wait for a slot."""
+        job, now = execution.job, self._clock()
+        left = job.deadline - now
+        patience = left if job.who.lineage is not None else left - execution.target.policy.timeout
+        return patience if job.detached or job.call.budget_until is None else min(patience, job.call.budget_until - now)
+
+    def _never_started(self, execution: Execution) -> Job:
+        job, now = execution.job, self._clock()
+        if execution.stop is not None:
+            return lifecycle.cancelled(job, now, execution.stop, started=False)
+        if not job.detached and job.call.budget_until is not None and job.call.budget_until <= now + 0.01:
+            raise budget_exhausted()
+        message = f"No slot came free within {now - job.call.started_at:.0f} s, so nothing was sent. Try again later."
+        return lifecycle.ended(job, now, "expired", error=Problem("expired", message, True))
+
+    async def _check_again(self, execution: Execution) -> None:
+        """A revocation reaches calls that are already queued."""
+        who, name = execution.job.who, execution.target.name
+        space = (await self._catalog.current()).space(who.tenant)
+        space.directory.check_identity(who)
+        if name not in space.targets:
+            raise ReachError("not_found", f"The tool {name!r} has been removed.")
+        space.directory.check_grant(who, space.targets[name].gate)
+
+    async def _attempts(self, execution: Execution, upstream: str) -> Job:
+        tool, job, now = execution.target.policy, execution.job, self._clock()
+        until = own_limit = now + tool.timeout
+        if job.deadline < until and job.who.lineage is not None:
+            until = job.deadline
+        if not job.detached and job.call.budget_until is not None and job.call.budget_until < until:
+            until = job.call.budget_until
+        while True:
+            call = job.call
+            events = (*call.events, Event(now, "attempt"))
+            started = replace(call, status="running", reason=None, attempts=call.attempts + 1, events=events)
+            if not job.idempotent or execution.stored is not None:
+                await self._store(execution, replace(job, call=started))  # No record, no side effect.
+            else:
+                execution.job = replace(job, call=started)
+            if execution.stop is not None:
+                return lifecycle.cancelled(execution.job, self._clock(), execution.stop, started=False)
+            try:
+                output = await self._attempt(execution, until - now, cut_short=until < own_limit)
+                self._upstreams.observe(call.tenant, upstream, None)
+                return lifecycle.ended(execution.job, self._clock(), "succeeded", output=output)
+            except ReachError as raised:
+                error = raised
+            job, now = execution.job, self._clock()
+            if execution.stop is not None and error.effect is not Effect.ANSWERED:
+                return lifecycle.cancelled(job, now, execution.stop, started=error.effect is Effect.UNKNOWN)
+            if error.effect is Effect.NONE and error.code in _BEFORE_SENDING:
+                return lifecycle.ended(job, now, "rejected", error=error.problem)
+            attempts, left = job.call.attempts, until - now
+            delay = retry_delay(
+                error, tool.retry, idempotent=job.idempotent, attempts=attempts, time_left=left, random=self._random
+            )
+            if delay is None or not await self._upstreams.may_retry(
+                call.tenant, upstream, f"{call.audit_id}/{attempts}"
+            ):
+                if (
+                    error.code != "timeout" or until >= own_limit
+                ):  # A caller's short budget says nothing of the upstream.
+                    self._upstreams.observe(call.tenant, upstream, error)
+                return lifecycle.failed(job, now, error.problem, error.effect, error.retry_after)
+            execution.job = job = lifecycle.note(job, now, "retry_backoff", why=error.message, delay=round(delay, 3))
+            try:
+                await execution.within(delay + 1, asyncio.sleep(delay))
+            except TimeoutError:
+                if execution.stop is not None:
+                    return lifecycle.cancelled(job, self._clock(), execution.stop, started=False)
+            await self._check_again(execution)
+            job, now = execution.job, self._clock()
+
+    async def _attempt(self, execution: Execution, seconds: float, *, cut_short: bool) -> Raw:
+        """One request to the upstream. Whatever comes back, output or error, has been cleaned."""
+        job, target, request = execution.job, execution.target, execution.request
+        call = Invocation(
+            execution.arguments,
+            job.who,
+            job.call.audit_id,
+            job.call.trace_id,
+            target.scrubber,
+            seconds,
+            upstream_key(job),
+        )
+        if request is not None:
+            call.headers, call.relay = request.headers, request.relay
+        try:
+            output = await execution.within(seconds, target.executor.run(call))
+            return target.present(output, target.output, _scrubber(call))
+        except ReachError as raised:
+            error = raised
+        except TimeoutError:
+            limit = (
+                "the time left for this turn or message" if cut_short else f"its timeout of {target.policy.timeout:g} s"
+            )
+            error = ReachError(
+                "timeout", f"{target.name} gave no answer within {limit}.", retryable=True, effect=Effect.UNKNOWN
+            )
+        except Exception:
+            log.exception("The adapter of %s failed", target.name, extra={"audit_id": call.audit_id})
+            error = ReachError(
+                "internal", f"The adapter of {target.name} failed; the server's log says how.", effect=Effect.UNKNOWN
+            )
+        finally:
+            if call.notes:
+                execution.job = lifecycle.note(execution.job, self._clock(), "adapter", **call.notes)
+        error.message, error.detail = (
+            clean_problem(error, _scrubber(call), target.masker, execution.arguments).message,
+            None,
+        )
+        raise error
+
+    def _refused(self, execution: Execution, error: ReachError | Conflict) -> Job:
+        if isinstance(error, Conflict):
+            if execution.stored is None:
+                raise error
+            error = ReachError(
+                "duplicate_call", "A call with these same arguments has just ended unknown. Do not repeat it."
+            )
+        elif error.code == "unavailable" and execution.stored is None:
+            raise error
+        return lifecycle.refused(execution.job, self._clock(), error)
+
+    async def _degrade(self, execution: Execution, final: Job, fallback: str) -> Job:
+        """Let another tool answer, but only if this one is out of order and has certainly done nothing."""
+        call, request = final.call, execution.request
+        out_of_order = call.error is not None and call.error.code in ("circuit_open", "upstream_error", "timeout")
+        if not (out_of_order and call.error and call.error.retryable) or call.needs or (request and request.stands_in):
+            return final
+        other = await self.fall_back(final, fallback, execution.arguments)
+        now = self._clock()
+        job = lifecycle.note(final, now, "fallback", tool=fallback, audit_id=other.audit_id, why=call.error.message)
+        if other.status == "unknown":
+            return lifecycle.ended(replace(job, idempotent=False), now, "unknown", error=other.error)
+        if other.status != "succeeded":
+            return job
+        target = execution.target
+        try:
+            return lifecycle.ended(
+                job, now, "succeeded", output=target.present(ANY.decode(other.output), None, target.scrubber)
+            )
+        except ReachError:
+            return job
+
+    async def _settle(self, execution: Execution, final: Job) -> Call:
+        try:
+            await self._store(execution, final)
+        except ReachError as error:
+            if execution.stored is None:
+                raise
+            # The outcome is known but not on record, so it cannot be told yet. It is written as soon as it can be.
+            self.background.spawn(self._settle_later(execution, final), "recording an outcome")
+            effect = Effect.UNKNOWN if final.call.attempts else Effect.NONE
+            if effect is Effect.NONE or final.idempotent:
+                return lifecycle.ended(
+                    execution.job, self._clock(), "rejected", error=error.problem, retry_after=1
+                ).call
+            problem = Problem("unavailable", f"The call ran, but its outcome could not be recorded. {error.message}")
+            return lifecycle.failed(execution.job, self._clock(), problem, effect).call
+        return final.call
+
+    async def _settle_later(self, execution: Execution, final: Job) -> None:
+        audit_id = final.call.audit_id
+        self.executions[audit_id] = execution
+        try:
+            for _ in range(3600):
+                try:
+                    return await self._store(execution, final)
+                except ReachError:
+                    await asyncio.sleep(1)
+        except _TakenOver:
+            pass
+        finally:
+            del self.executions[audit_id]
+
+    async def _store(self, execution: Execution, job: Job) -> None:
+        """Commit a job's next state. Meanwhile its timer may have renewed it, or someone asked it to stop."""
+        while True:
+            stored = execution.stored
+            if stored is not None or not job.call.finished:
+                due = job.due if job.call.finished else self._clock() + RENEW_EVERY
+                job = replace(job, due=due, version=stored.version if stored else 0, stop=execution.stop)
+            try:
+                execution.job = execution.stored = await self._jobs.commit(stored, job)
+                return
+            except Conflict as conflict:
+                if stored is None or conflict.key != JOB + job.call.audit_id:
+                    raise
+            latest = await self._jobs.read(job.call.tenant, job.call.audit_id)
+            if latest is None or latest.call.finished or latest.node != job.node:
+                raise _TakenOver(await self._jobs.find(job.call.tenant, job.call.audit_id) or job.call)
+            execution.stored, execution.stop = latest, execution.stop or latest.stop
+
+
+class _TakenOver(Exception):
+    """Another node took this one for dead. What it decided stands."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+def _scrubber(call: Invocation) -> Scrubber:
+    return Scrubber([*call.scrubber.secrets, *call.secrets]) if call.secrets else call.scrubber
