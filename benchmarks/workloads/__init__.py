@@ -1,0 +1,1 @@
+"""One module per workload. Each has a `run()` that prints its table."""
