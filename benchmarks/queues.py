@@ -87,7 +87,8 @@ def agent_reach(*, agents=2, redis=False, database=None, **shape):
 
 @contextmanager
 def taskiq(**shape):
-    with Redis() as redis, system("taskiq", redis.url, [redis], **shape) as running:
+    # Syncing once a second is its fastest durable set-up. Agent-Reach syncs every commit.
+    with Redis("--appendfsync", "everysec") as redis, system("taskiq", redis.url, [redis], **shape) as running:
         yield running
 
 

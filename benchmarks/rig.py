@@ -140,8 +140,9 @@ def load(shot, server, connections=32, seconds=SECONDS):
         end
         function done(summary, latency)
           local errors = summary.errors
+          local failures = worker:get("wrong") + errors.connect + errors.read + errors.write + errors.timeout
           print("FIGURES", summary.requests, summary.duration, latency:percentile(50), latency:percentile(99),
-                worker:get("wrong") + errors.connect + errors.read + errors.write + errors.timeout, worker:get("example"))
+                failures, worker:get("example"))
         end"""
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as file:
         file.write("\n".join([*lines, script]))

@@ -19,6 +19,7 @@ from agent_reach.catalog.catalog import Catalog
 from agent_reach.catalog.compiler import Compiler
 from agent_reach.catalog.credentials import Credentials
 from agent_reach.catalog.editing import Editor
+from agent_reach.catalog.sources import Sources
 from agent_reach.doors.node import Node
 from agent_reach.live.embedded import EmbeddedStore
 from agent_reach.live.jobs import Clock, Jobs
@@ -99,29 +100,33 @@ async def running(
         control = Control(catalog, jobs, admission, pipeline, runner, recovery, clock)
         catalog.on_change(lambda _: slots.serve_all())
 
+        sources = Sources(catalog, clock)
         timers = Timers(live, clock)
         timers.handle(JOB, lambda record: recovery.on_due(record, timers.steady_since))
         timers.handle(INSTANCE, lambda record: exchange.on_silence(record, timers.steady_since))
         duties = Background()
-        for part in (runner, registry, router, exchange, alerts, control):
+        for part in (sources, runner, registry, router, exchange, alerts, control):
             stack.push_async_callback(part.background.stop)
         stack.push_async_callback(duties.stop)
         stack.push_async_callback(_drain, runner, identities)
 
+        await jobs.open()
         await registry.load(restarted=True)
         for instances in registry.instances.values():
             await asyncio.gather(*map(router.recount, instances.values()))
         await router.load()
         await recovery.after_restart()
         duties.every(TICK, timers.tick, "running timers")
+        duties.every(1, sources.look_where_due, "looking at sources")
         duties.every(2, router.mend, "checking the queues")
         duties.every(5, identities.tally_strangers, "counting unauthenticated requests")
         duties.every(60, lambda: _forget_old_calls(ledger, rules(), clock), "applying retention")
         if live.shared:
             duties.every(HELD_FOR / 3, slots.renew, "renewing slots")
         yield Node(
-            settings, clock, catalog, Editor(catalog), Credentials(catalog, vault, clock), identities, sessions,
-            pipeline, control, jobs, slots, upstreams, registry, router, exchange,
+            settings, clock, catalog, Editor(catalog, sources), Credentials(catalog, vault, clock), identities,
+            sessions, pipeline, control, jobs, runner.executions, sources, slots, upstreams, registry, router,
+            exchange,
         )  # fmt: skip
 
 

@@ -1,16 +1,17 @@
 """What an adapter implements, and what it is given. Built-in adapters use nothing else."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from msgspec import Struct, field
 
 from agent_reach.adapters.access import Access
 from agent_reach.model.identity import Identity
 from agent_reach.model.tools import ExecutorConfig, Tool
-from agent_reach.rules.masking import Scrubber
+from agent_reach.rules.masking import Masker, Scrubber
 
 if TYPE_CHECKING:
     from agent_reach.adapters.http.transport import Transports
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from agent_reach.rules.sealing import Vault
     from agent_reach.settings import Settings
 
+T = TypeVar("T")
 ENTRY_POINTS = "agent_reach.adapters"
 
 
@@ -32,7 +34,9 @@ class Invocation(Struct):
     timeout: float = 30  # The pipeline cancels `run` when this has passed; pass it on so the far side stops too.
     idempotency_key: str | None = None
     headers: Mapping[bytes, bytes] | None = None  # The caller's, by lower-case name.
-    relay: Any = None
+    relay: Any = None  # The door's channel back to the caller, if it has one.
+    masker: Masker | None = None  # For whatever goes through the relay, and so past the pipeline.
+    interim: bool = False  # Set it if the output only asks for more input: it is then neither cached nor claimed.
     secrets: list[str] = field(default_factory=list)  # Add credentials obtained on the way, to have them scrubbed.
     notes: dict[str, Any] = field(default_factory=dict)  # Add what the ledger should say about this attempt.
 
@@ -45,6 +49,9 @@ class Executor(ABC):
 
     idempotent: bool = False
     """The default for a tool that does not say."""
+
+    dialect: str | None = None
+    """Set if outputs are whole results of a protocol, such as "mcp", which its door passes on as they are."""
 
     @abstractmethod
     async def run(self, call: Invocation) -> Any:
@@ -66,6 +73,15 @@ class Services:
     live: "LiveStore"
     vault: "Vault"
     clock: Callable[[], float]
+    parts: dict[type, Any] = dataclasses.field(default_factory=dict)
+
+    def part(self, kind: Callable[["Services"], T]) -> T:
+        """The one instance of a class that adapters share, such as a pool. Its `close()` is awaited at the end."""
+        assert isinstance(kind, type)
+        if kind not in self.parts:
+            self.parts.setdefault(kind, kind(self))
+        part: T = self.parts[kind]
+        return part
 
 
 class Adapter(ABC):

@@ -105,7 +105,9 @@ class Catalog:
             return target
         if (tenant, name, version) not in self._old_tools:
             (row,) = await self.records.history(limit=1, tenant=tenant, kind="tools", name=name, version=version)
-            target, _ = await asyncio.to_thread(self.compiler.tool, row, self.snapshot.rows[tenant])
+            target, _ = await asyncio.to_thread(
+                self.compiler.tool, row, self.snapshot.rows[tenant], self.snapshot.space(tenant).connections
+            )
             self._old_tools[tenant, name, version] = target
         return self._old_tools[tenant, name, version]
 

@@ -6,7 +6,7 @@ from typing import Any
 from agent_reach.adapters.access import Access
 from agent_reach.adapters.contract import Executor
 from agent_reach.adapters.registry import Adapters
-from agent_reach.catalog.snapshot import Key, Snapshot
+from agent_reach.catalog.snapshot import Connected, Key, Snapshot
 from agent_reach.catalog.spaces import SpaceBuilder, keys_of
 from agent_reach.catalog.targets import ToolTarget
 from agent_reach.model.definitions import Admin, ServerRules, Tenant
@@ -14,6 +14,7 @@ from agent_reach.model.document import SERVER, Place, Row
 from agent_reach.model.errors import ReachError, suggest
 from agent_reach.model.identity import Administrator
 from agent_reach.model.shapes import DEFAULT_TENANT, parse
+from agent_reach.model.sources import Source
 from agent_reach.model.tools import Tool
 from agent_reach.rules.masking import Scrubber
 from agent_reach.rules.sealing import key_hash, key_id
@@ -34,20 +35,54 @@ class Compiler:
     def access(self, row: Row, rows: Mapping[Place, Row]) -> Access:
         return Access(row, rows, self.environment, self.adapters.services.vault)
 
-    def tool(self, row: Row, rows: Mapping[Place, Row]) -> tuple[ToolTarget, ReachError | None]:
-        tool = parse(Tool, row.body)
-        access = self.access(row, rows)
-        executor: Executor | ReachError
+    def tool(
+        self, row: Row, rows: Mapping[Place, Row], connections: Mapping[str, Connected]
+    ) -> tuple[ToolTarget, ReachError | None]:
+        body = row.body or {}
+        if row.origin == "source":
+            return self._pinned_tool(row, body, connections.get(body["executor"]["source"]))
+        tool, access = parse(Tool, body), self.access(row, rows)
         try:
             adapter = self.adapters[tool.executor.type]
             executor = adapter.bind(tool, parse(adapter.config, tool.executor.model_dump(), place="executor"), access)
         except ReachError as error:
-            executor = error
-        upstream = executor.upstream if isinstance(executor, Executor) else ""
-        scrubber = self._scrubbers.setdefault((row.tenant, upstream), Scrubber())
-        scrubber.add(access.secrets)
-        self.every_secret.add(access.secrets)
-        return ToolTarget(tool, row.version, executor, scrubber), executor if isinstance(executor, ReachError) else None
+            return ToolTarget(tool, row.version, error, Scrubber()), error
+        return ToolTarget(
+            tool, row.version, executor, self.scrubber(row.tenant, executor.upstream, access.secrets)
+        ), None
+
+    def source(self, row: Row, rows: Mapping[Place, Row]) -> Connected:
+        source, access = parse(Source, row.body), self.access(row, rows)
+        try:
+            adapter = self.adapters.source(source.type)
+            return Connected(
+                source, row, adapter.connect(source, parse(adapter.config, source.model_extra), access), access.secrets
+            )
+        except ReachError as error:
+            return Connected(source, row, error, access.secrets)
+
+    def scrubber(self, tenant: str, upstream: str, secrets: list[str]) -> Scrubber:
+        scrubber = self._scrubbers.setdefault((tenant, upstream), Scrubber())
+        scrubber.add(secrets)
+        self.every_secret.add(secrets)
+        return scrubber
+
+    def _pinned_tool(self, row: Row, body: dict[str, Any], connected: Connected | None) -> tuple[ToolTarget, None]:
+        if connected is None:
+            raise ReachError("invalid_definition", "its source has been removed")
+        source, pin = connected.source, body["executor"]
+        tool = parse(Tool, body | source.rules_for(pin["name"]))
+        executor: Executor | ReachError
+        scrubber = Scrubber()
+        if isinstance(connected.connection, ReachError):
+            executor = connected.connection  # Reported once, as the source's problem.
+        else:
+            executor = connected.connection.executor(tool, pin["detail"])
+            scrubber = self.scrubber(row.tenant, executor.upstream, connected.secrets)
+        target = ToolTarget(tool, row.version, executor, scrubber)
+        target.source, target.detail, target.listed = source.name, pin["detail"], pin.get("listed", True)
+        target.revision = (row.version, connected.row.version)
+        return target, None
 
     def build(self, previous: Snapshot, changed: Sequence[Row]) -> Snapshot:
         touched = {row.tenant for row in changed}
@@ -109,7 +144,7 @@ def _server_problems(
     problems: dict[tuple[str, str, str], ReachError] = {}
     for tenant in draft.rows.keys() - tenants.keys() - {SERVER}:
         for row in draft.rows[tenant].values():
-            if row.body is not None and row.kind not in ("keys", "switches", "offers"):
+            if row.body is not None and row.kind not in ("keys", "switches", "offers", "findings"):
                 problems[tenant, row.kind, row.name] = _no_tenant(tenant, tenants)
     providers: dict[Any, str] = {}
     for name, one in tenants.items():

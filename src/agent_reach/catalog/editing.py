@@ -7,11 +7,13 @@ from typing import Any
 from agent_reach.catalog.catalog import Catalog
 from agent_reach.catalog.planning import SWITCHABLE, Plan, check_manages, is_off, twice
 from agent_reach.catalog.snapshot import Snapshot
+from agent_reach.catalog.sources import Sources
 from agent_reach.model.definitions import ServerRules
 from agent_reach.model.document import KINDS, SERVER, SERVER_KINDS, Document, Row
 from agent_reach.model.errors import ReachError, suggest
 from agent_reach.model.identity import Administrator
 from agent_reach.model.shapes import DEFAULT_TENANT, Shape, parse
+from agent_reach.model.sources import Source
 from agent_reach.model.tools import Tool
 
 _SHOWN_ONLY = ("version", "origin", "changed_by", "changed_at", "problem")
@@ -19,8 +21,9 @@ _DEFAULT_TENANT_ROW = Row("tenants", SERVER, DEFAULT_TENANT, {"name": DEFAULT_TE
 
 
 class Editor:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, sources: Sources) -> None:
         self._catalog = catalog
+        self._sources = sources
 
     async def apply(
         self,
@@ -38,15 +41,17 @@ class Editor:
         if prune and not document:
             raise ReachError("invalid_definition", "The document is empty, so pruning would remove everything.")
         wanted, settings = await asyncio.to_thread(self._read, actor, {} if document is None else document, base)
+        pin = await self._sources.survey(actor, wanted)
 
         def plan(snapshot: Snapshot) -> Sequence[Row]:
             planned = Plan(snapshot, actor, "file")
+            if prune:
+                planned.prune([*wanted, *((SERVER, "settings", name) for name in settings)])
             for (tenant, kind, _), body in wanted.items():
                 planned.define(tenant, kind, body)
             for name, value in settings.items():
                 planned.put(SERVER, "settings", name, value)
-            if prune:
-                planned.prune([*wanted, *((SERVER, "settings", name) for name in settings)])
+            pin(planned)
             return planned.rows
 
         changed = await self._catalog.change(plan, actor.name, dry_run=dry_run, must_work=wanted.keys())
@@ -65,10 +70,12 @@ class Editor:
         home = SERVER if kind in SERVER_KINDS else str(data.get("tenant") or actor.tenant or DEFAULT_TENANT)
         check_manages(actor, home, kind)
         body = await asyncio.to_thread(lambda: self._body(kind, parse(KINDS[kind], data), home, None))
+        pin = await self._sources.survey(actor, {(home, kind, body["name"]): body})
 
         def plan(snapshot: Snapshot) -> Sequence[Row]:
             planned = Plan(snapshot, actor)
             planned.define(home, kind, body)
+            pin(planned)
             return planned.rows
 
         await self._catalog.change(plan, actor.name)
@@ -170,6 +177,15 @@ class Editor:
             except ReachError as error:
                 raise ReachError("invalid_definition", f"{place}.{error.message}") from None
             body["executor"] = parse(config, body["executor"], place=f"{place}.executor", base=base).dump()
+        if isinstance(definition, Source):
+            place, own = f"sources[{definition.name}]", definition.model_extra or {}
+            try:
+                settings = self._catalog.compiler.adapters.source(definition.type).config
+            except ReachError as error:
+                raise ReachError("invalid_definition", f"{place}.{error.message}") from None
+            body = {key: value for key, value in body.items() if key not in own} | parse(
+                settings, own, place=place, base=base
+            ).dump()
         return body
 
 

@@ -11,7 +11,7 @@ from agent_reach.model.errors import ReachError
 from agent_reach.model.identity import Administrator
 from agent_reach.model.wire import encode_sorted
 
-SWITCHABLE = ("apps", "agents", "users", "tools", "abilities")
+SWITCHABLE = ("apps", "agents", "users", "tools", "abilities", "sources")
 
 
 class Plan:
@@ -25,14 +25,17 @@ class Plan:
     def rows(self) -> list[Row]:
         return list(self._rows.values())
 
-    def put(self, tenant: str, kind: str, name: str, body: dict[str, Any] | None) -> None:
+    def put(self, tenant: str, kind: str, name: str, body: dict[str, Any] | None, origin: Origin | None = None) -> None:
         """Set one row, unless it is already so."""
         check_manages(self._actor, tenant, kind)
         if encode_sorted(self.snapshot.body(tenant, kind, name)) != encode_sorted(body):
-            self._rows[tenant, kind, name] = Row(kind, tenant, name, body, self._origin, self._actor.is_operator)
+            self._rows[tenant, kind, name] = Row(
+                kind, tenant, name, body, origin or self._origin, self._actor.is_operator
+            )
 
     def define(self, tenant: str, kind: str, body: dict[str, Any]) -> None:
         name, disabled = body["name"], body.get("disabled")
+        self._refuse_if_pinned(tenant, kind, name)
         if kind == "admins" and name == OPERATOR:
             raise ReachError("invalid_definition", f"admins[{name}]: this name belongs to AGENT_REACH_ADMIN_KEY")
         self.put(tenant, kind, name, {key: value for key, value in body.items() if key != "disabled"})
@@ -46,7 +49,12 @@ class Plan:
 
     def remove(self, tenant: str, kind: str, name: str) -> None:
         """Whatever is later defined under the same name inherits no key and no session."""
+        self._refuse_if_pinned(tenant, kind, name)
         self.put(tenant, kind, name, None)
+        if kind == "sources":
+            self.put(tenant, "findings", name, None)
+            for pinned in pinned_tools(self.snapshot, tenant, name):
+                self.put(tenant, "tools", pinned, None)
         for row, body in self.snapshot.of_kind(tenant, "keys") if kind in ("apps", "agents", "admins") else ():
             if (body["kind"], body["owner"]) == (kind, name):
                 self.put(tenant, "keys", row.name, {**body, "revoked": True})
@@ -64,6 +72,22 @@ class Plan:
                     from_file = row.origin == "file" and row.body is not None and (kind in KINDS or kind == "settings")
                     if from_file and (tenant, kind, name) not in kept:
                         self.remove(tenant, kind, name)
+
+    def taken(self, tenant: str, kind: str, name: str) -> bool:
+        """Whether something would have this name, as the plan stands."""
+        row = self._rows.get((tenant, kind, name)) or self.snapshot.row(tenant, kind, name)
+        return row is not None and row.body is not None
+
+    def _refuse_if_pinned(self, tenant: str, kind: str, name: str) -> None:
+        row = self.snapshot.row(tenant, kind, name)
+        if kind == "tools" and row is not None and row.origin == "source" and self.taken(tenant, kind, name):
+            message = "it comes from a source. Change it under that source's `tools`, or `exclude` it there"
+            raise ReachError("invalid_definition", f"{place_name(tenant, kind, name)}: {message}")
+
+
+def pinned_tools(snapshot: Snapshot, tenant: str, source: str) -> dict[str, dict[str, Any]]:
+    tools = snapshot.of_kind(tenant, "tools")
+    return {row.name: body for row, body in tools if row.origin == "source" and body["executor"]["source"] == source}
 
 
 def is_off(snapshot: Snapshot, tenant: str, kind: str, name: str) -> bool:

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 from msgspec import Struct
 
+from agent_reach.adapters.sources import Connection
 from agent_reach.catalog.targets import AbilityTarget, Target
 from agent_reach.model.definitions import Ability, Agent, ServerRules, Tenant
 from agent_reach.model.document import SERVER, Place, Row
 from agent_reach.model.errors import ReachError
 from agent_reach.model.identity import Administrator, Identity
+from agent_reach.model.sources import Source
 from agent_reach.rules.access import Directory, Gate, Grants
 from agent_reach.rules.masking import Masker
 from agent_reach.rules.matching import Handler
@@ -36,6 +38,16 @@ class Key(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class Connected:
+    """A source, compiled. One that is broken, as by a variable that is no longer set, has an error for a connection."""
+
+    source: Source
+    row: Row
+    connection: Connection | ReachError
+    secrets: list[str]
+
+
+@dataclass(frozen=True)
 class Space:
     """One tenant."""
 
@@ -44,6 +56,7 @@ class Space:
     targets: Mapping[str, Target]  # Tools and abilities, by name, in order.
     spellings: Mapping[str, Target]  # The same, by name, by alias and by the name that vendors accept.
     offers: Mapping[str, Mapping[str, list[Handler]]]  # By agent, then by ability: what it last declared.
+    connections: Mapping[str, Connected]  # By source.
     keys: Mapping[str, Key]  # By hash.
     problems: Mapping[Place, ReachError]
     compiled: Mapping[Place, tuple[Row, Any]]  # What the next snapshot can reuse.
@@ -55,7 +68,9 @@ class Space:
         key = (who.kind, who.caller, frozenset(self.directory.roles(who)), form)
         view: T | None = self._views.get(key)
         if view is None:
-            view = render([one for one in self.targets.values() if self.directory.denial(who, one.gate) is None])
+            view = render(
+                [one for one in self.targets.values() if one.listed and not self.directory.denial(who, one.gate)]
+            )
             if _weight(view) <= _VIEW_BYTES:
                 self._views[key] = view
         return view

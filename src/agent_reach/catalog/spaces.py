@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from agent_reach.catalog.snapshot import Key, Principal, Space
+from agent_reach.catalog.snapshot import Connected, Key, Principal, Space
 from agent_reach.catalog.targets import AbilityTarget, Target, ToolTarget
 from agent_reach.model.definitions import Ability, Agent, App, Tenant, User
 from agent_reach.model.document import Place, Row
@@ -47,16 +47,23 @@ class SpaceBuilder:
             self._problem(("agents", name), "an app has the same name")
         keys, revoked = self._keys(apps, agents)
         switches = [row for (kind, _), row in self._rows.items() if kind == "switches" and row.body is not None]
+        off = {row.name for row in switches if row.body and row.body["off"]}
+        for row in self._by_kind.get("tools", ()) if off else ():
+            if row.origin == "source" and row.body and f"sources/{row.body['executor']['source']}" in off:
+                off.add(f"tools/{row.name}")
         directory = Directory(
             callers={**agents, **apps},
             users=self._each("users", lambda row: parse(User, row.body)),
             admins=admins,
-            off=frozenset(row.name for row in switches if row.body and row.body["off"]),
+            off=frozenset(off),
             switched_at={row.name: row.revision for row in switches},
             revoked_keys=revoked | revoked_admin_keys,
         )
+        connections = self._connections()
         tools = {}
-        for name, (tool, problem) in self._each("tools", lambda row: self._compiler.tool(row, self._rows)).items():
+        for name, (tool, problem) in self._each(
+            "tools", lambda row: self._compiler.tool(row, self._rows, connections)
+        ).items():
             tools[name] = tool
             if problem is not None:
                 self._problems["tools", name] = problem
@@ -64,7 +71,9 @@ class SpaceBuilder:
         spellings = self._spellings([*tools.values(), *abilities])
         targets = {name: target for name, target in sorted(spellings.items()) if target.name == name}
         self._check_references(targets, directory.callers, agents)
-        return Space(self._tenant, directory, targets, spellings, offers, keys, self._problems, self._compiled)
+        return Space(
+            self._tenant, directory, targets, spellings, offers, connections, keys, self._problems, self._compiled
+        )
 
     def _each(self, kind: str, compile_row: Callable[[Row], Any]) -> dict[str, Any]:
         found = {}
@@ -80,6 +89,22 @@ class SpaceBuilder:
             self._compiled[place] = earlier
             found[row.name] = earlier[1]
         return found
+
+    def _connections(self) -> dict[str, Connected]:
+        connections: dict[str, Connected] = self._each("sources", lambda row: self._compiler.source(row, self._rows))
+        for name, connected in connections.items():
+            if isinstance(connected.connection, ReachError):
+                self._problems["sources", name] = connected.connection
+        # A source's tools take their rules and credentials from it, so they are compiled again when it is.
+        changed = {
+            name for name, one in connections.items() if self._reusable.get(("sources", name), (0, 0))[1] is not one
+        }
+        if changed:
+            kept = self._reusable.items()
+            self._reusable = {
+                place: one for place, one in kept if place[0] != "tools" or one[1][0].source not in changed
+            }
+        return connections
 
     def _problem(self, place: Place, message: str) -> None:
         self._problems.setdefault(place, ReachError("invalid_definition", message))

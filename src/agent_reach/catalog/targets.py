@@ -32,6 +32,9 @@ class Target:
         self.policy = policy
         self.gate = gate
         self.version = version
+        self.revision: object = version
+        """Changes whenever the same arguments might give another result."""
+        self.listed = True
         self.masker = None if policy.mask is None else Masker([policy.mask])
         self.scrubber = _NO_SECRETS
 
@@ -68,6 +71,9 @@ class ToolTarget(Target):
         self.input = Schema(self.parameters, "parameters")
         self.output = None if tool.output_schema is None else Schema(tool.output_schema, "output_schema")
         self.scrubber = scrubber
+        self.source: str | None = None
+        self.detail: dict[str, Any] = {}
+        """What its source's adapter pinned with it."""
         self._executor = executor
         by_default = isinstance(executor, Executor) and executor.idempotent
         self.idempotent = by_default if tool.idempotent is None else tool.idempotent

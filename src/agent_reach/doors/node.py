@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from agent_reach.catalog.catalog import Catalog
 from agent_reach.catalog.credentials import Credentials
 from agent_reach.catalog.editing import Editor
+from agent_reach.catalog.sources import Sources
 from agent_reach.live.jobs import Clock, Jobs
 from agent_reach.mesh.exchange import Exchange
 from agent_reach.mesh.registry import Registry
 from agent_reach.mesh.router import Router
 from agent_reach.pipeline.control import Control
+from agent_reach.pipeline.executions import Executions
 from agent_reach.pipeline.identities import Identities
 from agent_reach.pipeline.pipeline import Pipeline
 from agent_reach.pipeline.sessions import Sessions
@@ -30,6 +32,8 @@ class Node:
     pipeline: Pipeline
     control: Control
     jobs: Jobs
+    executions: Executions
+    sources: Sources
     slots: Slots
     upstreams: Upstreams
     registry: Registry

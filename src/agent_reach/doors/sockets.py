@@ -37,6 +37,7 @@ PATH = "/v1/agents/socket"
 _FRAMES: msgspec.json.Decoder[list[Inbound]] = msgspec.json.Decoder(list[Inbound])
 _WAIT = msgspec.json.Decoder(WaitBody)
 _READERS = {"execute": read_execute, "messages": read_message}
+_ASKS_PER_TURN = 32  # Then other connections, and the commit of these, get their turn.
 _MAX_IN_FLIGHT = 10_000
 _MAX_UNSENT_BYTES = 256 * 1024 * 1024
 
@@ -126,7 +127,7 @@ class _Connection:
             self.close()
 
     async def _take(self, data: bytes | str) -> None:
-        acks, others = [], []
+        acks, others, asked = [], [], 0
         for frame in decode(_FRAMES, data, "The frame"):
             if type(frame) is Ask:
                 if len(self._asks) >= _MAX_IN_FLIGHT:
@@ -136,6 +137,8 @@ class _Connection:
                     self.push(Answer(frame.id, Reply.refusal(error.problem)))
                 else:
                     self._asks.add(asyncio.create_task(self._answer(frame)))
+                    if (asked := asked + 1) % _ASKS_PER_TURN == 0:
+                        await asyncio.sleep(0)
             elif type(frame) is Ack:
                 acks.append(frame)
             else:

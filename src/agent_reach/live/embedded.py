@@ -4,14 +4,14 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Select, func, select
+from sqlalchemy import Connection, Select, exists, func, select
 
 from agent_reach.live.store import Change, Conflict, LiveStore, Record
 from agent_reach.model.writes import ANY_VERSION, NEW, Check, Count, Drop, Hold, Put, Write
 from agent_reach.records import ledger
 from agent_reach.records.bulk import Bulk
 from agent_reach.records.database import Database
-from agent_reach.records.schema import live
+from agent_reach.records.schema import calls, live
 
 _LOOK_UP = Bulk("SELECT key, version, queue FROM live WHERE key IN ({})")
 _SAVE = Bulk.upsert(live)
@@ -34,6 +34,7 @@ class EmbeddedStore(LiveStore):
         self._sizes: dict[str, int] = {}
         self._places: dict[tuple[str, str], OrderedDict[str, float]] = {}
         self._swept = 0.0
+        self._unrecorded: dict[str, ledger.Entry] = {}
 
     async def open(self) -> None:
         pass
@@ -42,10 +43,17 @@ class EmbeddedStore(LiveStore):
         if len(self._states) + len(self._sizes) > _REMEMBERED:
             self._forget()
         try:
-            return await self._database.write(lambda connection: self._apply(connection, batch))
+            outcomes = await self._database.write(lambda connection: self._apply(connection, batch))
         except BaseException:
             self._forget()
             raise
+        for change, failed in zip(batch, outcomes, strict=True):
+            if change.entry is not None and failed is None:
+                if _can_wait(change.entry):
+                    self._unrecorded[change.entry[1].audit_id] = change.entry
+                else:
+                    self._unrecorded.pop(change.entry[1].audit_id, None)
+        return outcomes
 
     def _forget(self) -> None:
         self._states, self._sizes = {}, {}
@@ -54,6 +62,7 @@ class EmbeddedStore(LiveStore):
         self._learn(connection, batch)
         outcomes: list[Exception | None] = []
         rows: dict[str, tuple[Any, ...] | None] = {}
+        entries: list[ledger.Entry] = []
         for change in batch:
             prefix = change.tenant + ":"
             conflict = self._conflict(prefix, change.writes) if change.writes else None
@@ -61,9 +70,10 @@ class EmbeddedStore(LiveStore):
             if conflict is None:
                 for write in change.writes:
                     self._write(prefix, write, rows)
+                if change.entry is not None and not _can_wait(change.entry):
+                    entries.append(change.entry)
         _SAVE.run(connection, [row for row in rows.values() if row is not None])
         _DELETE.run(connection, [key for key, row in rows.items() if row is None])
-        entries = [change.entry for change, failed in zip(batch, outcomes, strict=True) if change.entry and not failed]
         ledger.record(connection, entries)
         return outcomes
 
@@ -170,7 +180,23 @@ class EmbeddedStore(LiveStore):
         pass  # There is no other node.
 
     async def flush(self, tenant: str | None = None) -> None:
-        pass  # Entries commit straight into the ledger.
+        if entries := list(self._unrecorded.values()):
+            await self._database.write(lambda connection: ledger.record(connection, entries))
+            for _, call in entries:
+                self._unrecorded.pop(call.audit_id, None)
+
+    async def unrecorded(self, prefix: str) -> list[Record]:
+        tenant_and_prefix = func.length(live.c.key) - 32
+        recorded = exists().where(calls.c.audit_id == func.substr(live.c.key, tenant_and_prefix + 1))
+        return await self._records(_RECORDS.where(live.c.key.contains(f":{prefix}"), ~recorded))
+
+
+def _can_wait(entry: ledger.Entry) -> bool:
+    """A call that starts at once usually ends within milliseconds, and meanwhile its live record holds its entry.
+
+    That record serves as its outbox: its row is written when it ends, or when someone is about to read the ledger.
+    """
+    return entry[0] == 1 and entry[1].status == "running"
 
 
 def _count(queue: str) -> Select[Any]:

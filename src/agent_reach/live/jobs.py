@@ -46,6 +46,12 @@ class Jobs:
         self._running: dict[str, Job] = {}
         live.listen("finished", self._finished_elsewhere)
 
+    async def open(self) -> None:
+        """Enter in the ledger whatever was running, and had only its live record, when the server stopped."""
+        for record in await self.live.unrecorded(JOB):
+            job = self.unpack(record)
+            await self.commit(job, replace(job, call=replace(job.call)))
+
     def observe(self, observer: Observer) -> None:
         """Be told of each transition that this node commits, with the job before and after."""
         self._observers.append(observer)

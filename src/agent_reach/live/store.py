@@ -148,6 +148,10 @@ class LiveStore(ABC):
     def notify(self, topic: str, body: Any) -> None:
         """Tell the other nodes. A notice may be lost, so it only ever hastens what a timer would do."""
 
+    async def unrecorded(self, prefix: str) -> list[Record]:
+        """After a restart: the records of calls whose entries `flush` no longer knows of."""
+        return []
+
     @abstractmethod
     async def flush(self, tenant: str | None = None) -> None:
         """Returns once the ledger shows every entry committed so far."""

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from agent_reach.model.definitions import Ability, Admin, Agent, App, ServerRules, Tenant, User
 from agent_reach.model.shapes import Shape
+from agent_reach.model.sources import Source
 from agent_reach.model.tools import Tool
 
 KINDS: dict[str, type[Shape]] = {
@@ -16,6 +17,7 @@ KINDS: dict[str, type[Shape]] = {
     "agents": Agent,
     "abilities": Ability,
     "tools": Tool,
+    "sources": Source,
 }
 SERVER = ""  # The `tenant` of a row that belongs to none.
 SERVER_KINDS = frozenset({"tenants", "admins", "settings"})
@@ -32,13 +34,15 @@ class Document(ServerRules):
     agents: tuple[Agent, ...] = ()
     abilities: tuple[Ability, ...] = ()
     tools: tuple[Tool, ...] = ()
+    sources: tuple[Source, ...] = ()
 
 
 class Row(Struct, frozen=True):
     """One version of anything that a snapshot is built from.
 
     Beside the lists of the configuration, the kinds are `settings`, `keys`, `secrets`, `switches` (kill switches,
-    named `kind/name`) and `offers` (what each agent last declared).
+    named `kind/name`), `offers` (what each agent last declared) and `findings` (what a source offers beside its
+    pinned tools, and the changes to them that are held).
     """
 
     kind: str

@@ -28,7 +28,8 @@ class ReachError(Exception):
     """A refusal or failure with a stable code, and a message that says what to do next.
 
     `detail` carries text or JSON from outside, such as an upstream's error body. It is kept apart from the
-    message so that the pipeline can mask it before anyone sees it.
+    message so that the pipeline can mask it before anyone sees it. `output` is a failed call's whole result,
+    in protocols that have one.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class ReachError(Exception):
         retry_after: float | None = None,
         effect: Effect = Effect.ANSWERED,
         detail: Any = None,
+        output: Any = None,
     ) -> None:
         super().__init__(message)
         self.code = code
@@ -48,6 +50,7 @@ class ReachError(Exception):
         self.retry_after = retry_after
         self.effect = effect
         self.detail = detail
+        self.output = output
 
     @property
     def problem(self) -> Problem:

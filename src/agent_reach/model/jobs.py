@@ -41,6 +41,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     claims: Claims | None = None
     detached: bool = False  # It may outlive the request that made it, so its result may be fetched.
     sampled: bool = True
+    interim: bool = False  # Its output only asks for more input, so the caller must be free to call again.
     upstream_key: str | None = None  # A replay presents the same idempotency key as its original.
     stop: str | None = None  # Why it is being cancelled, for the node that runs it.
     route: Route | None = None

@@ -34,10 +34,10 @@ class ResultCache:
         assert target.policy.cache is not None
         tenant, route = job.call.tenant, job.route
         via = route and (route.dest_agent, route.abilities, route.constraints)
-        key = "cache/" + digest(job.who.user_id, job.who.verified, target.name, target.version, via, arguments)
+        key = "cache/" + digest(job.who.user_id, job.who.verified, target.name, target.revision, via, arguments)
         if (underway := self._underway.get((tenant, key))) is not None:
             first = await asyncio.shield(underway)
-            if first is None or first.status not in ("succeeded", "failed") or _degraded(first):
+            if first is None or first.status not in ("succeeded", "failed") or _personal(first):
                 return await produce()
             return await self._answer(job, first.audit_id, first.output, first)
 
@@ -51,7 +51,7 @@ class ResultCache:
                     call = await self._answer(job, source, Raw(output.encode()), None)
                     return call
             call = await produce()
-            if call.status == "succeeded" and len(call.output) <= MAX_ENTRY_BYTES and not _degraded(call):
+            if call.status == "succeeded" and len(call.output) <= MAX_ENTRY_BYTES and not _personal(call):
                 with suppress(ReachError, Conflict):  # The caller has an answer, whether or not it can be kept.
                     await self._keep(key, call, self._clock() + target.policy.cache.ttl)
             return call
@@ -79,6 +79,6 @@ class ResultCache:
             await self._live.apply(call.tenant, entry)
 
 
-def _degraded(call: Call) -> bool:
-    """A fallback ran under one caller's grants, so its answer is not for others."""
-    return any(event.kind == "fallback" for event in call.events)
+def _personal(call: Call) -> bool:
+    """A fallback ran under one caller's grants, and a request for input is put to one caller."""
+    return any(event.kind in ("fallback", "input_required") for event in call.events)

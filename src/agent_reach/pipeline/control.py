@@ -49,7 +49,7 @@ class Control:
         self._recovery = recovery
         self._clock = clock
         self.background = Background()
-        jobs.live.listen("stop", lambda notice: runner.interrupt(*notice))
+        jobs.live.listen("stop", lambda notice: runner.executions.interrupt(*notice))
         catalog.on_change(self._definitions_changed)
 
     async def own_call(self, who: Identity, audit_id: str, wait: float = 0) -> Call:
@@ -208,17 +208,21 @@ class Control:
             return replace(job, stop=why)  # Only the node that runs it knows whether it has been sent.
 
         await asyncio.gather(*(self._jobs.update(tenant, audit_id, rule) for audit_id in audit_ids))
-        self._runner.interrupt(audit_ids, why)
+        self._runner.executions.interrupt(audit_ids, why)
         self._jobs.live.notify("stop", (sorted(audit_ids), why))
 
     def _definitions_changed(self, rows: Sequence[Row]) -> None:
         for row in rows:
             if row.kind == "switches" and row.body is not None and row.body["off"]:
                 kind, _, name = row.name.partition("/")
-                field, why = _SWITCH_FILTERS[kind], f"{name!r} was disabled by an admin."
+                why = f"{name!r} was disabled by an admin."
                 for execution in self._runner.executions.values():
-                    if execution.job.call.tenant == row.tenant and getattr(execution.job.call, field) == name:
+                    call = execution.job.call
+                    named = execution.target.source if kind == "sources" else getattr(call, _SWITCH_FILTERS[kind])
+                    if call.tenant == row.tenant and named == name:
                         execution.interrupt(why)
+                if kind == "sources":
+                    continue  # Those of its calls that wait for approval are refused when they are approved.
                 self.background.spawn(self._kill(row.tenant, kind, name, why), "applying a kill switch")
 
     async def _kill(self, tenant: str, kind: str, name: str, why: str) -> None:

@@ -18,7 +18,8 @@ from agent_reach.model.jobs import Job
 from agent_reach.pipeline.admission import Admission, Repeat, Ticket, call_of
 from agent_reach.pipeline.alerts import ALERTING_CODES, Alerts
 from agent_reach.pipeline.cache import ResultCache
-from agent_reach.pipeline.runner import Execution, Runner
+from agent_reach.pipeline.executions import Execution
+from agent_reach.pipeline.runner import Runner
 from agent_reach.rules import lifecycle
 from agent_reach.rules.names import new_audit_id
 
@@ -118,8 +119,9 @@ class Pipeline:
     def ticket(self, who: Identity, request: Request) -> Ticket:
         now = self._clock()
         budget_until = who.lineage.budget_until if who.lineage else None
+        request.audit_id = new_audit_id(now, self._random)
         return Ticket(
-            new_audit_id(now, self._random),
+            request.audit_id,
             now,
             who,
             request,

@@ -9,7 +9,8 @@ from agent_reach.mesh.router import Router
 from agent_reach.model.errors import Effect, Problem, ReachError
 from agent_reach.model.jobs import Job
 from agent_reach.model.wire import ANY
-from agent_reach.pipeline.runner import RENEW_EVERY, Execution, Runner
+from agent_reach.pipeline.executions import Execution
+from agent_reach.pipeline.runner import RENEW_EVERY, Runner
 from agent_reach.rules import lifecycle
 from agent_reach.rules.transitions import JOB
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from random import Random
 from typing import Any
 
@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from agent_reach.adapters.contract import Invocation
 from agent_reach.background import Background
 from agent_reach.catalog.catalog import Catalog
-from agent_reach.catalog.targets import ToolTarget
 from agent_reach.live.jobs import Clock, Jobs
 from agent_reach.live.store import Conflict
-from agent_reach.model.calls import Call, Event, Request
+from agent_reach.model.calls import Call, Event
 from agent_reach.model.errors import Effect, Problem, ReachError
 from agent_reach.model.jobs import Job
 from agent_reach.model.wire import ANY
+from agent_reach.pipeline.executions import Execution, Executions
 from agent_reach.pipeline.limits import budget_exhausted
 from agent_reach.pipeline.slots import Slots
 from agent_reach.pipeline.upstreams import Upstreams
@@ -34,33 +34,6 @@ RENEW_EVERY = 3  # Seconds. A job that its node stops renewing is taken over.
 _BEFORE_SENDING = ("invalid_arguments", "forbidden")
 
 
-class Execution:
-    __slots__ = ("arguments", "job", "request", "scope", "stop", "stored", "target")
-
-    def __init__(self, job: Job, target: ToolTarget, arguments: Any, request: Request | None = None) -> None:
-        self.job = job
-        self.stored = job if job.version else None  # As the live store has it.
-        self.target = target
-        self.arguments = arguments
-        self.request = request
-        self.stop = job.stop
-        self.scope: asyncio.Timeout | None = None
-
-    def interrupt(self, why: str) -> None:
-        """Ends the current wait as a timeout would, so that a commit is never cut in half."""
-        self.stop = why
-        if self.scope is not None and not self.scope.expired():
-            self.scope.reschedule(0)
-
-    async def within(self, seconds: float, work: Awaitable[Any]) -> Any:
-        self.scope = asyncio.timeout(0 if self.stop else seconds)
-        try:
-            async with self.scope:
-                return await work
-        finally:
-            self.scope = None
-
-
 class Runner:
     fall_back: Callable[[Job, str, Any], Awaitable[Call]]
     """Set by the pipeline: a fallback is a call of its own."""
@@ -74,7 +47,7 @@ class Runner:
         self._upstreams = upstreams
         self._clock = clock
         self._random = random
-        self.executions: dict[str, Execution] = {}
+        self.executions = Executions()
         self.background = Background()
 
     async def accept(self, execution: Execution) -> None:
@@ -107,14 +80,6 @@ class Runner:
         finally:
             del self.executions[audit_id]
 
-    def interrupt(self, audit_ids: Iterable[str], why: str) -> None:
-        """Stop these calls, and whatever runs here on their behalf."""
-        wanted = set(audit_ids)
-        for audit_id, execution in self.executions.items():
-            lineage = execution.job.who.lineage
-            if audit_id in wanted or (lineage is not None and not wanted.isdisjoint(lineage.ancestors)):
-                execution.interrupt(why)
-
     async def _run_in_slot(self, execution: Execution) -> Job:
         job, snapshot = execution.job, self._catalog.snapshot
         tenant, upstream = snapshot.space(job.who.tenant).tenant, execution.target.executor.upstream
@@ -123,10 +88,10 @@ class Runner:
         try:
             try:
                 if turn is not None:
-                    await execution.within(self._patience(execution), turn)
+                    await self.executions.within(execution, self._patience(execution), turn)
                 if self._jobs.live.shared:
                     confirmation = self._slots.confirm(tenant, upstream, job.call.audit_id)
-                    await execution.within(self._patience(execution), confirmation)
+                    await self.executions.within(execution, self._patience(execution), confirmation)
             except TimeoutError:
                 return self._never_started(execution)
             if execution.stored is not None or self._catalog.snapshot is not snapshot:
@@ -199,10 +164,11 @@ class Runner:
                     error.code != "timeout" or until >= own_limit
                 ):  # A caller's short budget says nothing of the upstream.
                     self._upstreams.observe(call.tenant, upstream, error)
-                return lifecycle.failed(job, now, error.problem, error.effect, error.retry_after)
+                final = lifecycle.failed(job, now, error.problem, error.effect, error.retry_after)
+                return final if error.output is None else replace(final, call=replace(final.call, output=error.output))
             execution.job = job = lifecycle.note(job, now, "retry_backoff", why=error.message, delay=round(delay, 3))
             try:
-                await execution.within(delay + 1, asyncio.sleep(delay))
+                await self.executions.within(execution, delay + 1, asyncio.sleep(delay))
             except TimeoutError:
                 if execution.stop is not None:
                     return lifecycle.cancelled(job, self._clock(), execution.stop, started=False)
@@ -223,9 +189,12 @@ class Runner:
         )
         if request is not None:
             call.headers, call.relay = request.headers, request.relay
+        call.masker = target.masker
         try:
-            output = await execution.within(seconds, target.executor.run(call))
-            return target.present(output, target.output, _scrubber(call))
+            output = await self.executions.within(execution, seconds, target.executor.run(call))
+            if call.interim:
+                execution.job = lifecycle.note(replace(execution.job, interim=True), self._clock(), "input_required")
+            return target.present(output, None if call.interim else target.output, _scrubber(call))
         except ReachError as raised:
             error = raised
         except TimeoutError:
@@ -247,6 +216,8 @@ class Runner:
             clean_problem(error, _scrubber(call), target.masker, execution.arguments).message,
             None,
         )
+        if error.output is not None:
+            error.output = target.present(error.output, None, _scrubber(call))
         raise error
 
     def _refused(self, execution: Execution, error: ReachError | Conflict) -> Job:

@@ -35,8 +35,10 @@ class Bulk:
         for start in range(0, len(rows), _ROWS_PER_STATEMENT):
             chunk = rows[start : start + _ROWS_PER_STATEMENT]
             values = tuple(chain.from_iterable(chunk) if self._width > 1 else chunk)
-            result = connection.exec_driver_sql(_sql(self._template, self._width, len(chunk), numbered), values)
-            if result.returns_rows:
+            sql = _sql(self._template, self._width, len(chunk), numbered)
+            if not numbered:  # On SQLite, SQLAlchemy's bookkeeping would cost more than the statement.
+                found += connection.connection.execute(sql, values).fetchall()
+            elif (result := connection.exec_driver_sql(sql, values)).returns_rows:
                 found += result.all()
         return found
 

@@ -12,6 +12,13 @@ from sqlalchemy.exc import DBAPIError
 from agent_reach.records.database import Database, T, Work, migrate, unavailable
 
 _READERS = 4
+_PRAGMAS = (
+    "synchronous = FULL",
+    "secure_delete = FAST",
+    "temp_store = MEMORY",
+    "journal_size_limit = 67108864",
+    "wal_autocheckpoint = 4000",
+)
 
 
 class Sqlite(Database):
@@ -66,6 +73,6 @@ class Sqlite(Database):
         connection = sqlite3.connect(
             self.path, timeout=2, isolation_level="IMMEDIATE", check_same_thread=False, cached_statements=256
         )
-        for pragma in ("synchronous = FULL", "journal_size_limit = 67108864", "wal_autocheckpoint = 4000"):
+        for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
         return connection

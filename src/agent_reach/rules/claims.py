@@ -66,12 +66,12 @@ def claim_writes(job: Job, claims: Claims, now: float) -> list[Write]:
     if job.version == 0:
         return writes
     code = call.error.code if call.error else None
-    if claims.once and call.status == "rejected":
+    if claims.once and (call.status == "rejected" or job.interim):
         writes.append(Drop(claims.once))
     if claims.repeat and (call.status == "unknown" or code == "interrupted"):
         writes.append(Put(claims.repeat, holder, due=now + claims.window))
     if claims.business:
-        happened = call.status in ("succeeded", "unknown") or code in _AFTER_THE_EFFECT
+        happened = not job.interim and (call.status in ("succeeded", "unknown") or code in _AFTER_THE_EFFECT)
         writes.append(Put(claims.business, holder, due=now + claims.window) if happened else Drop(claims.business))
     return writes
 

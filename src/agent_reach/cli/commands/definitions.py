@@ -16,6 +16,7 @@ _SIGNS = {"create": "+", "update": "~", "delete": "-"}
 
 class Switchable(StrEnum):
     tool = "tool"
+    source = "source"
     ability = "ability"
     app = "app"
     agent = "agent"

@@ -1,0 +1,86 @@
+"""A source's tools are pinned when first seen. What changes afterwards is held until someone accepts it."""
+
+import re
+from typing import Any
+
+from agent_reach.adapters.sources import Findings, Found
+from agent_reach.catalog.planning import Plan, pinned_tools
+from agent_reach.model.errors import ReachError
+from agent_reach.model.sources import Source
+from agent_reach.model.wire import ANY, encode_sorted, freeze
+from agent_reach.rules.claims import digest
+from agent_reach.rules.globs import Globs
+from agent_reach.rules.names import vendor_alias
+from agent_reach.rules.schemas import Schema
+
+Bodies = dict[str, dict[str, Any]]
+
+
+def as_tools(source: Source, tenant: str, findings: Findings) -> tuple[Bodies, dict[str, str]]:
+    """The definitions to pin, by full name, and why the rest cannot be. One bad tool never costs the others."""
+    included, excluded = Globs(source.include), Globs(source.exclude)
+    bodies: Bodies = {}
+    skipped, spellings = dict(findings.skipped), set()
+    for found in findings.tools:
+        name = _legal(f"{source.name}.{found.name}")
+        if found.name in excluded or (found.listed and found.name not in included):
+            skipped[found.name] = "it is left out by `include` or `exclude`"
+        elif vendor_alias(name) in spellings:
+            skipped[found.name] = "another of this source's tools would have the same name"
+        else:
+            try:
+                bodies[name] = _body(source, tenant, name, found)
+                spellings.add(vendor_alias(name))
+            except ReachError as error:
+                skipped[found.name] = error.message
+    return bodies, skipped
+
+
+def pin(
+    planned: Plan, tenant: str, source: Source, offered: Bodies, skipped: dict[str, str], *, redefined: bool
+) -> None:
+    """`redefined` says that an admin has just changed what the source covers, and so expects tools to come and go."""
+    pinned = pinned_tools(planned.snapshot, tenant, source.name)
+    first_sight = planned.snapshot.row(tenant, "findings", source.name) is None
+    held: dict[str, dict[str, Any] | None] = {}
+    skipped = dict(skipped)
+    for name in sorted(pinned.keys() | offered.keys()):
+        old, new = pinned.get(name), offered.get(name)
+        if old is None and new is not None and planned.taken(tenant, "tools", name):
+            skipped[new["executor"]["name"]] = f"a tool named {name} is already defined"
+        elif encode_sorted(old) == encode_sorted(new):
+            continue
+        elif first_sight or source.on_change == "accept" or (redefined and None in (old, new)):
+            planned.put(tenant, "tools", name, new, "source")
+        else:
+            held[name] = new
+    planned.put(tenant, "findings", source.name, {"held": held, "skipped": skipped}, "source")
+
+
+def held_digest(findings: dict[str, Any]) -> str:
+    """Names one set of held changes, so that nobody accepts more than they were shown."""
+    return digest(findings["held"])
+
+
+def _body(source: Source, tenant: str, name: str, found: Found) -> dict[str, Any]:
+    if found.parameters.get("type", "object") != "object":
+        raise ReachError("invalid_definition", "its parameters are not an object")
+    executor = {"type": source.type, "source": source.name, "name": found.name, "detail": found.detail}
+    body = {
+        "name": name,
+        "tenant": tenant,
+        "description": found.description[:100_000],
+        "parameters": found.parameters,
+        "idempotent": found.idempotent,
+        "executor": executor | ({} if found.listed else {"listed": False}),
+    } | ({} if found.output_schema is None else {"output_schema": found.output_schema})
+    stored: dict[str, Any] = ANY.decode(freeze(body, "Its definition"))
+    for key in ("parameters", "output_schema"):
+        if key in stored:
+            Schema(stored[key], key)
+    return stored
+
+
+def _legal(name: str) -> str:
+    legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    return legal if legal == name and len(name) <= 128 else f"{legal[:119]}_{digest(name)[:8]}"

@@ -1,0 +1,187 @@
+"""Looking at sources: when they are defined, at intervals, and when they say that they have changed."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from agent_reach.background import Background
+from agent_reach.catalog.catalog import Catalog, place_name
+from agent_reach.catalog.pinning import Bodies, as_tools, held_digest, pin
+from agent_reach.catalog.planning import Plan, check_manages, is_off, pinned_tools
+from agent_reach.catalog.snapshot import Connected, Snapshot
+from agent_reach.live.jobs import Clock
+from agent_reach.model.document import Row
+from agent_reach.model.errors import ReachError
+from agent_reach.model.identity import Administrator
+from agent_reach.model.sources import ToolRules
+from agent_reach.rules.masking import Scrubber, clean_problem
+
+log = logging.getLogger(__name__)
+
+_DISCOVERY_SECONDS = 120
+_PATIENCE_WHEN_DEFINED = 20  # After this a slow source is looked at in the background, and holds nothing up.
+_NOT_ABOUT_COVERAGE = {*ToolRules.model_fields, "tools", "description", "on_change", "refresh", "disabled"}
+
+
+class _Look(Struct):
+    at: float
+    failures: int = 0
+    error: str | None = None
+
+
+class Sources:
+    def __init__(self, catalog: Catalog, clock: Clock) -> None:
+        self._catalog = catalog
+        self._clock = clock
+        self._looks: dict[tuple[str, str], _Look] = {}
+        self._looking: set[tuple[str, str]] = set()
+        self._redefined: set[tuple[str, str]] = set()
+        self.background = Background()
+
+    async def survey(
+        self, actor: Administrator, wanted: Mapping[tuple[str, str, str], dict[str, Any]]
+    ) -> Callable[[Plan], None]:
+        """Look at the sources among some definitions. Gives what adds their tools to the plan that defines them."""
+        snapshot = self._catalog.snapshot
+
+        async def look(tenant: str, name: str, body: dict[str, Any]) -> Callable[[Plan], None]:
+            stored = snapshot.row(tenant, "sources", name)
+            defined = {key: value for key, value in body.items() if key != "disabled"}
+            row = (
+                stored
+                if stored and stored.body == defined
+                else Row("sources", tenant, name, defined, by_operator=actor.is_operator)
+            )
+            redefined = stored is None or _coverage(stored.body or {}) != _coverage(body)
+            connected = await asyncio.to_thread(self._catalog.compiler.source, row, snapshot.rows.get(tenant, {}))
+            try:
+                offered, skipped = await self._discover(connected, _PATIENCE_WHEN_DEFINED)
+            except ReachError as error:
+                if not error.retryable:
+                    code = "forbidden" if error.code == "forbidden" else "invalid_definition"
+                    raise ReachError(code, f"{place_name(tenant, 'sources', name)}: {error.message}") from None
+                if redefined:
+                    self._redefined.add((tenant, name))
+                return lambda planned: None
+            return lambda planned: pin(planned, tenant, connected.source, offered, skipped, redefined=redefined)
+
+        looks = [look(tenant, name, body) for (tenant, kind, name), body in wanted.items() if kind == "sources"]
+        steps = await asyncio.gather(*looks)
+
+        def pin_all(planned: Plan) -> None:
+            for step in steps:
+                step(planned)
+
+        return pin_all
+
+    async def look_where_due(self) -> None:
+        snapshot, now = self._catalog.snapshot, self._clock()
+        for tenant, space in snapshot.spaces.items():
+            for name, connected in space.connections.items():
+                if (tenant, name) in self._looking or is_off(snapshot, tenant, "sources", name):
+                    continue
+                look = self._looks.get((tenant, name))
+                if look is None and snapshot.row(tenant, "findings", name) is not None:
+                    look = self._looks[tenant, name] = _Look(now)  # Its tools are pinned, so start-up can do without.
+                pause = (
+                    min(2**look.failures, 60, connected.source.refresh)
+                    if look and look.failures
+                    else connected.source.refresh
+                )
+                if look is None or now >= look.at + pause or getattr(connected.connection, "changed", False):
+                    self._looking.add((tenant, name))
+                    self.background.spawn(self._look_quietly(tenant, name), f"looking at the source {name}")
+
+    async def look(self, tenant: str, name: str) -> None:
+        """Compare what a source offers now with what is pinned."""
+        connected = self._catalog.snapshot.space(tenant).connections[name]
+        offered, skipped = await self._discover(connected, _DISCOVERY_SECONDS)
+        redefined = (tenant, name) in self._redefined
+
+        def plan(snapshot: Snapshot) -> Sequence[Row]:
+            planned = Plan(snapshot, Administrator("sources", "operator"))
+            if snapshot.row(tenant, "sources", name) is connected.row:
+                pin(planned, tenant, connected.source, offered, skipped, redefined=redefined)
+            return planned.rows
+
+        await self._catalog.change(plan, f"source {name}")
+        self._redefined.discard((tenant, name))
+
+    async def accept(
+        self, actor: Administrator, tenant: str, name: str, shown: str | None, tools: Sequence[str]
+    ) -> None:
+        """Pin held changes: all, or those of some tools. `shown` is the digest of the changes that were reviewed."""
+        check_manages(actor, tenant, "sources")
+
+        def plan(snapshot: Snapshot) -> Sequence[Row]:
+            findings = snapshot.body(tenant, "findings", name) or {"held": {}}
+            held = findings["held"]
+            if shown not in (None, held_digest(findings)):
+                raise ReachError("conflict", "The source has changed again since. Review its changes once more.")
+            if not held or not held.keys() >= set(tools):
+                raise ReachError("conflict", f"No such change is held. Those held are: {', '.join(held) or 'none'}.")
+            planned = Plan(snapshot, actor, "source")
+            for tool in tools or held:
+                planned.put(tenant, "tools", tool, held[tool])
+            left = {tool: body for tool, body in held.items() if tools and tool not in tools}
+            planned.put(tenant, "findings", name, findings | {"held": left})
+            return planned.rows
+
+        await self._catalog.change(plan, actor.name)
+
+    def status(self, tenant: str, name: str) -> dict[str, Any]:
+        snapshot, look = self._catalog.snapshot, self._looks.get((tenant, name))
+        findings, pinned = snapshot.body(tenant, "findings", name), pinned_tools(snapshot, tenant, name)
+        held = findings["held"] if findings else {}
+        error = look.error if look else None
+        state = "unreachable" if error else "pending" if findings is None else "held" if held else "ready"
+        return {
+            "name": name,
+            "type": (snapshot.body(tenant, "sources", name) or {}).get("type"),
+            "state": "disabled" if is_off(snapshot, tenant, "sources", name) else state,
+            "error": error,
+            "looked_at": look.at if look else None,
+            "tools": sorted(tool for tool, body in pinned.items() if body["executor"].get("listed", True)),
+            "skipped": findings["skipped"] if findings else {},
+            "held": [{"name": tool, "before": pinned.get(tool), "after": body} for tool, body in held.items()],
+            "digest": held_digest(findings) if findings and held else None,
+        }
+
+    async def _look_quietly(self, tenant: str, name: str) -> None:
+        try:
+            await self.look(tenant, name)
+        except ReachError as error:
+            self._looks.setdefault((tenant, name), _Look(self._clock())).error = error.message
+        finally:
+            self._looking.discard((tenant, name))
+
+    async def _discover(self, connected: Connected, seconds: float) -> tuple[Bodies, dict[str, str]]:
+        row, connection = connected.row, connected.connection
+        place, scrubber = (row.tenant, row.name), Scrubber(connected.secrets)
+        try:
+            if isinstance(connection, ReachError):
+                raise connection
+            connection.changed = False
+            try:
+                async with asyncio.timeout(seconds):
+                    findings = await connection.discover()
+            except TimeoutError:
+                raise ReachError("timeout", f"It did not list its tools within {seconds} s.", retryable=True) from None
+        except ReachError as error:
+            problem, earlier = clean_problem(error, scrubber, None, None), self._looks.get(place)
+            if problem.retryable and (earlier is None or earlier.error != problem.message):
+                log.warning("%s: %s", place_name(row.tenant, "sources", row.name), problem.message)
+            self._looks[place] = _Look(
+                self._clock(), min((earlier.failures if earlier else 0) + 1, 10), problem.message
+            )
+            raise ReachError(problem.code, problem.message, retryable=problem.retryable) from None
+        self._looks[place] = _Look(self._clock())
+        offered, skipped = await asyncio.to_thread(as_tools, connected.source, row.tenant, findings)
+        return await asyncio.to_thread(lambda: (scrubber.scrub(offered), scrubber.scrub(skipped)))
+
+
+def _coverage(body: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in body.items() if key not in _NOT_ABOUT_COVERAGE}
