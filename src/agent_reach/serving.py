@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from agent_reach.app import DRAIN_SECONDS, running
 from agent_reach.catalog.compiler import OPERATOR
 from agent_reach.doors.node import Node
 from agent_reach.doors.server import Doors
+from agent_reach.doors.sockets import SocketDoor
 from agent_reach.logs import log_to_stderr
 from agent_reach.model.errors import ReachError
 from agent_reach.model.identity import Administrator
@@ -29,6 +31,7 @@ from agent_reach.settings import Settings
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_LAST_WAIT = 5  # Seconds for which a stopping server lets senders wait on. Then they get the audit id instead.
 
 
 class _Server(uvicorn.Server):
@@ -44,28 +47,36 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 async def serve(settings: Settings, config: Path | None, environment: Mapping[str, str]) -> None:
     async with listening(settings, config, environment) as (_, url):
-        log.info("Agent-Reach is ready at %s", url)
-        if settings.admin_key is None:
-            log.info("The admin key is in %s", settings.data / folder.ADMIN_KEY)
+        announce(settings, url)
         await until_signalled()
         log.info("Stopping once the running calls have ended")
 
 
+def announce(settings: Settings, url: str) -> None:
+    log.info("Agent-Reach is ready at %s", url)
+    if settings.admin_key is None:
+        log.info("The admin key is in %s", settings.data / folder.ADMIN_KEY)
+
+
+def url_of(settings: Settings, listener: socket.socket) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
 @asynccontextmanager
 async def listening(
-    settings: Settings, config: Path | None, environment: Mapping[str, str]
+    settings: Settings, config: Path | None, environment: Mapping[str, str], listener: socket.socket | None = None
 ) -> AsyncIterator[tuple[Node, str]]:
     """A node that answers at the URL given. Leaving the block drains it."""
     scrubbing = log_to_stderr()
     document = None if config is None else read_file(config)
-    with _bound(settings) as listener:
+    with listener or bound(settings) as listener:
         async with running(settings, environment) as node:
             scrubbing.scrubber = node.catalog.compiler.every_secret
             if config is not None:
                 loader = Administrator(f"{OPERATOR} ({config.name})", "operator")
                 await node.editor.apply(loader, document, base=str(config.resolve().parent))
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-            url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            url = url_of(settings, listener)
             if settings.data.is_dir():
                 with suppress(OSError):  # It only saves the CLI's user a --url.
                     folder.keep(settings.data, folder.URL, url)
@@ -78,10 +89,28 @@ async def listening(
             try:
                 yield node, url
             finally:
-                node.stopping = server.should_exit = True
-                node.exchange.stop_polls()
+                await _drain(node, doors.sockets, server)
                 await task
                 await doors.sockets.background.stop()
+
+
+async def _drain(node: Node, sockets: SocketDoor, server: _Server) -> None:
+    """Uvicorn waits for HTTP requests, but would cut WebSockets at once, and the answers that are due on them."""
+    node.stopping = True
+    await asyncio.sleep(node.settings.drain_delay)
+    began = time.monotonic()
+    for listening_server in server.servers if server.started else ():
+        listening_server.close()
+    node.exchange.stop_polls()
+    if node.jobs.live.shared and sockets.announce_stop():
+        await asyncio.sleep(0.3)  # For requests that were already on their way.
+    sockets.stop_admitting()
+    while node.jobs.awaited and time.monotonic() < began + _LAST_WAIT:
+        await asyncio.sleep(0.02)
+    node.jobs.stop_waiting()
+    while sockets.busy and time.monotonic() < began + DRAIN_SECONDS:
+        await asyncio.sleep(0.02)
+    server.should_exit = True
 
 
 async def until_signalled() -> None:
@@ -98,10 +127,10 @@ async def until_signalled() -> None:
     await signalled.wait()
 
 
-def _bound(settings: Settings) -> socket.socket:
+def bound(settings: Settings, *, shared: bool = False) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        return socket.create_server((settings.host, settings.port), family=family, backlog=4096)
+        return socket.create_server((settings.host, settings.port), family=family, backlog=4096, reuse_port=shared)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise ReachError("misconfigured", f"Cannot listen on {settings.host}:{settings.port}: {cause}.") from None

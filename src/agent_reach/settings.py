@@ -35,11 +35,19 @@ class Settings(BaseSettings):
     secret_key: StrongKey | None = Field(None, repr=False)
     database_url: str | None = Field(None, repr=False)
     redis_url: str | None = Field(None, repr=False)
+    redis_accept_loss: bool = False
+    max_outbox_mb: Annotated[float, Field(gt=0)] = 256
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    drain_delay: Annotated[float, Field(ge=0, le=600)] = 0
     executor_endpoint: str | None = None
     executor_secret: StrongKey | None = Field(None, repr=False)
     public_url: str | None = None
     allowed_hosts: Commas = ()
     allowed_origins: Commas = ()
+
+    @property
+    def clustered(self) -> bool:
+        return self.database_url is not None and self.redis_url is not None
 
 
 def load_settings(**given: Any) -> Settings:

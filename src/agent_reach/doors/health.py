@@ -28,12 +28,12 @@ class HealthDoor:
         try:
             if node.stopping:
                 raise ReachError("unavailable", "The server is stopping.")
+            node.jobs.ledger.database.check()
             await node.catalog.current()
-            if node.clock() - self._probed_at > _PROBE_EVERY:
+            if node.clock() - self._probed_at > _PROBE_EVERY or live.fault is not None:
                 self._probed_at = node.clock()
                 await live.apply(DEFAULT_TENANT, Put("probe", ""))
-            if live.fault is not None:
-                raise live.fault
+            live.check()
         except ReachError as error:
             await http.json({"status": "unavailable", "reason": error.message}, 503, retry_after=1)
         else:

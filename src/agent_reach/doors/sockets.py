@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,7 @@ from agent_reach.background import Background
 from agent_reach.doors.asgi import Http
 from agent_reach.doors.node import Node
 from agent_reach.doors.rest import label, read_execute, read_message, unreadable
-from agent_reach.mesh.instances import SOCKET, Instance
+from agent_reach.mesh.instances import Instance, socket_id
 from agent_reach.model.calls import Call, Reply
 from agent_reach.model.errors import ReachError, internal_error, refusal_status
 from agent_reach.model.frames import (
@@ -45,7 +44,22 @@ _MAX_UNSENT_BYTES = 256 * 1024 * 1024
 class SocketDoor:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._connections: set[_Connection] = set()
         self.background = Background()
+
+    @property
+    def busy(self) -> bool:
+        return any(connection.asks for connection in self._connections)
+
+    def announce_stop(self) -> bool:
+        """Tell callers to take new requests to another node. Says whether there was anyone to tell."""
+        for connection in self._connections:
+            connection.push(Refused(_stopping().problem))
+        return bool(self._connections)
+
+    def stop_admitting(self) -> None:
+        for connection in self._connections:
+            connection.admitting = False
 
     async def serve(self, http: Http) -> None:
         await http.receive()
@@ -60,22 +74,28 @@ class SocketDoor:
             )
             await http.send({"type": "websocket.http.response.body", "body": encode(Reply.refusal(error.problem))})
             return
+        connection = _Connection(self._node, http, self.background)  # Its id must be older than its first frame.
         await http.send({"type": "websocket.accept"})
-        await _Connection(self._node, http, self.background).run()
+        self._connections.add(connection)
+        try:
+            await connection.run()
+        finally:
+            self._connections.discard(connection)
 
 
 class _Connection:
     """The credential is checked for every request and every batch of frames, so a revocation bites at once."""
 
     def __init__(self, node: Node, http: Http, background: Background) -> None:
-        self.id = SOCKET + secrets.token_hex(6)
+        self.id = socket_id(node.clock())
+        self.admitting = True
         self._node = node
         self._http = http
         self._background = background
         self._bearer = http.bearer
         self._tenant = http.query("tenant")
         self._instance: Instance | None = None
-        self._asks: set[asyncio.Task[None]] = set()
+        self.asks: set[asyncio.Task[None]] = set()
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
         self._ready = asyncio.Event()
@@ -105,8 +125,8 @@ class _Connection:
             writer.cancel()
             if self._instance is not None:
                 self._background.spawn(self._node.exchange.disconnected(self._instance, self), "noting a disconnect")
-        if self._asks:  # Calls that were admitted run to their end, as they would over HTTP.
-            await asyncio.wait(self._asks)
+        if self.asks:  # Calls that were admitted run to their end, as they would over HTTP.
+            await asyncio.wait(self.asks)
 
     async def _write(self) -> None:
         with suppress(OSError, RuntimeError):  # The reader learns of a closed connection by itself.
@@ -130,13 +150,13 @@ class _Connection:
         acks, others, asked = [], [], 0
         for frame in decode(_FRAMES, data, "The frame"):
             if type(frame) is Ask:
-                if len(self._asks) >= _MAX_IN_FLIGHT:
+                if len(self.asks) >= _MAX_IN_FLIGHT:
                     error = ReachError(
                         "rate_limited", f"{_MAX_IN_FLIGHT:,} requests are open on this connection.", retry_after=1
                     )
                     self.push(Answer(frame.id, Reply.refusal(error.problem)))
                 else:
-                    self._asks.add(asyncio.create_task(self._answer(frame)))
+                    self.asks.add(asyncio.create_task(self._answer(frame)))
                     if (asked := asked + 1) % _ASKS_PER_TURN == 0:
                         await asyncio.sleep(0)
             elif type(frame) is Ack:
@@ -177,11 +197,13 @@ class _Connection:
         except Exception as error:
             reply = Reply.refusal(_as_refusal(error).problem)
         self.push(Answer(ask.id, reply))
-        self._asks.discard(asyncio.current_task())
+        self.asks.discard(asyncio.current_task())
 
     async def _call(self, ask: Ask) -> Call:
         node = self._node
         who = await node.identities.caller(ask.token or self._bearer, self._tenant)
+        if not self.admitting and who.lineage is None:  # A handler's calls are part of work that is under way.
+            raise _stopping()
         if ask.route == "wait":
             body = decode(_WAIT, ask.body)
             return await node.control.own_call(who, body.audit_id, body.wait)
@@ -192,6 +214,10 @@ class _Connection:
         except ReachError as error:
             return await unreadable(node, who, "socket", error)
         return await node.pipeline.call(who, request)
+
+
+def _stopping() -> ReachError:
+    return ReachError("unavailable", "This server is stopping. Try again.", retry_after=1)
 
 
 def _as_refusal(error: Exception) -> ReachError:

@@ -1,6 +1,8 @@
 -- Applies a batch of changes for one tenant, each atomically. It holds no routing, retry or limit rule.
 -- KEYS[1]: the tenant's prefix, whose hash tag keeps every key that derives from it in one cluster slot.
+-- KEYS[2]: unused. With two absent keys declared, Redis Cluster refuses the script while the slot is being moved.
 -- ARGV[1]: MessagePack of [[writes, ledger entry or ""], ...]; see model/writes.py for each write's fields.
+-- A ninth field on a put names the version to count on from, for a record that comes from another store.
 -- Returns one number per change: 0 if applied, else the position of the write whose guard failed, negative for a cap.
 local prefix = KEYS[1]
 local timers, ranked = prefix .. 'due', prefix .. 'ranked'
@@ -59,7 +61,7 @@ local function check(writes, states)
     local state = {0}
     if not (op == 'put' and expect == -2) then
       state = redis.call('HMGET', prefix .. 'record:' .. write[2], 'version', 'queue', 'entry')
-      state[1] = tonumber(state[1] or 0)
+      state[1] = write[9] or tonumber(state[1] or 0)
     end
     states[index] = state
     if op == 'count' then

@@ -1,5 +1,5 @@
 -- Takes and releases places for one tenant, in order. A key's places are a sorted set of holders by expiry.
--- KEYS[1]: the tenant's prefix.
+-- KEYS: as for apply.lua.
 -- ARGV[1]: MessagePack of [[holder, now, [[key, cap, until], ...] to take, [key, ...] to release], ...].
 -- Returns for each: an empty list, or the position of the hold that is full and the time at which a place lapses.
 local prefix = KEYS[1] .. 'places:'

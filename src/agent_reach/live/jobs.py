@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from agent_reach.live.store import Change, Conflict, LiveStore, Record
 from agent_reach.model.calls import Call
 from agent_reach.model.definitions import ServerRules
+from agent_reach.model.errors import ReachError
 from agent_reach.model.jobs import Job
 from agent_reach.model.wire import encode
 from agent_reach.model.writes import Write
@@ -44,6 +46,7 @@ class Jobs:
         self._watches: dict[str, list[Watch]] = {}
         # Running jobs as this node last wrote them. If one is out of date, its next write finds out.
         self._running: dict[str, Job] = {}
+        self._impatient = False
         live.listen("finished", self._finished_elsewhere)
 
     async def open(self) -> None:
@@ -133,6 +136,8 @@ class Jobs:
         """The call once it has finished, or as it stands at `until`."""
         try:
             while not call.finished and (left := until - self._clock()) > 0:
+                if self._impatient:
+                    break
                 timer = watch.get_loop().call_later(min(left, _LOOK_AGAIN) if self.live.shared else left, _wake, watch)
                 final = await watch
                 timer.cancel()
@@ -140,7 +145,7 @@ class Jobs:
                     return final
                 self.unwatch(call.audit_id, watch)
                 watch = self.watch(call.audit_id)
-                call = await self.find(call.tenant, call.audit_id) or call
+                call = await self._latest(call)
             return call
         finally:
             self.unwatch(call.audit_id, watch)
@@ -151,9 +156,25 @@ class Jobs:
             return call
         watch = self.watch(call.audit_id)
         try:
-            return await self.outcome(await self.find(call.tenant, call.audit_id) or call, watch, until)
+            return await self.outcome(await self._latest(call), watch, until)
         finally:
             self.unwatch(call.audit_id, watch)
+
+    @property
+    def awaited(self) -> bool:
+        return bool(self._watches)
+
+    def stop_waiting(self) -> None:
+        """The server is stopping: whoever waits gets the call as it stands, and so the audit id to come back by."""
+        self._impatient = True
+        for audit_id in list(self._watches):
+            self._wake_watchers(audit_id, None)
+
+    async def _latest(self, call: Call) -> Call:
+        # The call has been accepted. Passing on an outage would tell its sender to send it again.
+        with suppress(ReachError):
+            return await self.find(call.tenant, call.audit_id) or call
+        return call
 
     def unpack(self, record: Record) -> Job:
         value = record.value

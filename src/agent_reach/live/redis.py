@@ -2,93 +2,128 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
-from importlib.resources import files
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import msgspec
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisError, ResponseError
 
 from agent_reach.background import Background
+from agent_reach.live.outbox import DRAIN_EVERY, Outbox
+from agent_reach.live.servers import FAULTS, Script, Servers, prefix
 from agent_reach.live.store import RESYNC, Change, Conflict, LiveStore, Record
 from agent_reach.model.errors import Effect, ReachError
 from agent_reach.model.wire import ANY, encode
-from agent_reach.model.writes import Hold
-from agent_reach.records import ledger
+from agent_reach.model.writes import ANY_VERSION, Hold
 from agent_reach.records.database import Database, unavailable
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _TENANTS = "reach:tenants"
-_ENTRIES = msgspec.json.Decoder(list[ledger.Entry])
-_DRAIN_EVERY = 0.25
-_DRAIN_BATCHES = 128
-_pack = msgspec.msgpack.Encoder().encode
+_APPLY, _HOLD, _READ = map(Script, ("apply.lua", "hold.lua", "read.lua"))
+_pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+
+
+class _Batches:
+    """A tenant's requests of one kind. Those made while a round trip is under way share the next."""
+
+    def __init__(self, send: Callable[[str, list[Any]], Awaitable[Sequence[Any]]], background: Background) -> None:
+        self._send = send
+        self._background = background
+        self._waiting: dict[str, list[tuple[Any, asyncio.Future[Any] | None]]] = {}
+
+    def ask(self, tenant: str, request: Any) -> asyncio.Future[Any]:
+        answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self.tell(tenant, request, answer)
+        return answer
+
+    def tell(self, tenant: str, request: Any, answer: asyncio.Future[Any] | None = None) -> None:
+        if tenant not in self._waiting:
+            self._waiting[tenant] = []
+            self._background.spawn(self._serve(tenant), "asking Redis")
+        self._waiting[tenant].append((request, answer))
+
+    async def _serve(self, tenant: str) -> None:
+        try:
+            while batch := self._waiting[tenant]:
+                self._waiting[tenant] = []
+                try:
+                    outcomes = await self._send(tenant, [request for request, _ in batch])
+                except Exception as error:
+                    outcomes = [error] * len(batch)
+                for (_, answer), outcome in zip(batch, outcomes, strict=True):
+                    if answer is not None and not answer.done():
+                        (answer.set_exception if isinstance(outcome, Exception) else answer.set_result)(outcome)
+        finally:
+            del self._waiting[tenant]
 
 
 class RedisStore(LiveStore):
     shared = True
 
-    def __init__(self, url: str, database: Database, node: str) -> None:
+    def __init__(
+        self, url: str, database: Database, node: str, *, accept_loss: bool = False, max_outbox_mb: float = 256
+    ) -> None:
         super().__init__()
-        # A script that was sent is never sent again: whether it ran is unknown.
-        pool = BlockingConnectionPool.from_url(
-            url, max_connections=32, timeout=3, socket_timeout=3, socket_connect_timeout=1, retry=Retry(NoBackoff(), 0)
-        )
-        self._redis: Any = Redis.from_pool(pool)
-        self._channel = f"reach:notices:{pool.connection_kwargs.get('db', 0)}"  # Channels span databases.
-        self._database = database
-        self._node = node
-        self._apply = self._redis.register_script(files(__package__).joinpath("apply.lua").read_text())
-        self._hold = self._redis.register_script(files(__package__).joinpath("hold.lua").read_text())
+        self._servers = servers = Servers(url, accept_loss=accept_loss)
+        self._channel = f"reach:notices:{servers.db}"  # Channels span databases.
+        self._node = node.encode()
         self._tenants: set[str] = set()
-        self._holds: dict[str, list[tuple[Any, asyncio.Future[Any] | None]]] = {}
-        self._notices: list[tuple[str, Any]] = []
-        self._draining = asyncio.Lock()
+        self._outbox = Outbox(servers, database, self._all_tenants, max_outbox_mb * 2**20)
         self._background = Background()
+        self._gets = _Batches(self._get_many, self._background)
+        self._holds = _Batches(lambda tenant, requests: servers.run(_HOLD, tenant, _pack(requests)), self._background)
+        self._notices: list[tuple[str, Any]] = []
+        self._publisher: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._ask(self._redis.ping())
         subscribed = asyncio.Event()
-        self._background.every(0.2, lambda: self._listen(subscribed), "listening to Redis")
-        self._background.every(_DRAIN_EVERY, self._drain_in_turn, "draining the outbox")
-        await subscribed.wait()
+        try:
+            await self._servers.open()
+            self._background.every(0.2, lambda: self._listen(subscribed), "listening to Redis")
+            await asyncio.wait_for(subscribed.wait(), 10)
+        except BaseException as error:
+            await self._background.stop()
+            await self._servers.close()
+            if isinstance(error, TimeoutError):
+                raise ReachError("unavailable", "Redis does not let this node subscribe to its channel.") from None
+            raise
+        self._background.every(DRAIN_EVERY, self._outbox.drain_in_turn, "draining the outbox")
+        self._background.every(1, self._outbox.measure, "measuring the outbox")
 
     async def close(self) -> None:
         await super().close()
-        await self._background.stop()
         try:
             await self.flush()
         except ReachError as error:
             log.warning("The outbox is left for another node: %s", error.message)
-        await self._redis.aclose()
+        await self._background.stop()
+        await self._servers.close()
 
-    async def _ask(self, command: Awaitable[T], effect: Effect = Effect.NONE) -> T:
-        try:
-            return await command
-        except (RedisError, OSError) as error:
-            refused = isinstance(error, ResponseError) or "connecting to" in str(error)
-            raise unavailable("Redis", error, Effect.NONE if refused else effect) from None
+    def check(self) -> None:
+        self._servers.check()
+        if self._outbox.full:
+            raise _ledger_behind()
+        super().check()
 
     async def _commit(self, batch: Sequence[Change]) -> Sequence[Exception | None]:
-        positions: dict[str, list[int]] = {}
-        for position, change in enumerate(batch):
-            positions.setdefault(change.tenant, []).append(position)
-        if new := positions.keys() - self._tenants:
-            await self._ask(self._redis.sadd(_TENANTS, *new))
-            self._tenants |= new
         outcomes: list[Exception | None] = [None] * len(batch)
+        positions: dict[str, list[int]] = {}
+        full = self._outbox.full
+        for position, change in enumerate(batch):
+            if full and change.tenant in full and _is_new_work(change):
+                outcomes[position] = _ledger_behind()
+            else:
+                positions.setdefault(change.tenant, []).append(position)
 
         async def commit_for(tenant: str) -> None:
             changes = [batch[position] for position in positions[tenant]]
-            packed = _pack([(one.writes, encode(one.entry).decode() if one.entry else "") for one in changes])
             try:
-                guards = await self._ask(self._apply([_prefix(tenant)], [packed]), Effect.UNKNOWN)
+                guards = await self._apply(tenant, [(one.writes, _text(one.entry)) for one in changes])
             except ReachError as error:
+                if len(changes) == len(batch):
+                    raise
                 for position in positions[tenant]:
                     outcomes[position] = error
                 return
@@ -96,134 +131,124 @@ class RedisStore(LiveStore):
                 if guard:
                     outcomes[position] = Conflict(batch[position].writes[abs(guard) - 1].key, full=guard < 0)
 
-        await (commit_for(batch[0].tenant) if len(positions) == 1 else asyncio.gather(*map(commit_for, positions)))
-        if isinstance(outcomes[0], ReachError) and len(positions) == 1:
-            raise outcomes[0]
+        await (commit_for(*positions) if len(positions) == 1 else asyncio.gather(*map(commit_for, positions)))
         return outcomes
 
+    async def _apply(self, tenant: str, changes: Sequence[Any]) -> Any:
+        if tenant not in self._tenants:
+            await self._servers.ask(partial(self._servers.client.sadd, _TENANTS, tenant))
+            self._tenants.add(tenant)
+        return await self._servers.run(_APPLY, tenant, _pack(changes), effect=Effect.UNKNOWN)
+
+    async def adopt(self, rows: Sequence[Any]) -> None:
+        """Store rows of the embedded store. Each keeps its version, which also numbers its call's ledger entries."""
+        puts: dict[str, list[Any]] = {}
+        for row in rows:
+            tenant, _, key = row.key.partition(":")
+            queue = row.queue and row.queue.partition(":")[2]
+            put = ("put", key, row.value, ANY_VERSION, row.due, queue, row.rank, None, row.version - 1)
+            puts.setdefault(tenant, []).append(put)
+        for tenant, writes in puts.items():
+            await self._apply(tenant, [(writes, "")])
+
     async def get(self, tenant: str, key: str) -> Record | None:
-        version, value = await self._ask(self._redis.hmget(f"{_prefix(tenant)}record:{key}", "version", "value"))
-        return None if version is None else Record(tenant, key, int(version), value.decode())
+        found: Record | None = await self._gets.ask(tenant, key)
+        return found
+
+    async def _get_many(self, tenant: str, keys: list[str]) -> list[Record | None]:
+        found = {record.key: record for record in await self._records(tenant, "keys", *set(keys))}
+        return [found.get(key) for key in keys]
 
     async def due(self, now: float, limit: int) -> list[Record]:
-        tenants = await self._all_tenants()
-        pipeline = self._redis.pipeline(transaction=False)
+        tenants, pipeline = await self._all_tenants(), self._servers.client.pipeline(transaction=False)
         for tenant in tenants:
-            pipeline.zrangebyscore(_prefix(tenant) + "due", "-inf", now, start=0, num=limit, withscores=True)
-        found = await self._ask(pipeline.execute())
-        timers = sorted((due, tenant, key) for tenant, keys in zip(tenants, found, strict=True) for key, due in keys)
-        return await self._records([(tenant, key.decode()) for _, tenant, key in timers[:limit]], due_by=now)
+            pipeline.zrangebyscore(prefix(tenant) + "due", "-inf", now, start=0, num=limit, withscores=True)
+        found = await self._servers.ask(pipeline.execute)
+        timers = sorted((due, tenant) for tenant, keys in zip(tenants, found, strict=True) for _, due in keys)
+        turns = [tenant for _, tenant in timers[:limit]]
+        records = {tenant: iter(await self._records(tenant, "due", now, turns.count(tenant))) for tenant in set(turns)}
+        return [record for tenant in turns if (record := next(records[tenant], None)) is not None]
 
     async def peek(self, tenant: str, queue: str, limit: int) -> list[Record]:
-        return await self._records([(tenant, key) for key in await self._front(tenant, queue, limit)])
+        return await self._records(tenant, "front", queue, limit)
 
     async def keys_in(self, tenant: str, queue: str) -> list[str]:
-        return await self._front(tenant, queue, 2**31)
+        return list(await self._read(tenant, "names", queue))
 
     async def size(self, tenant: str, queue: str) -> int:
-        pipeline = self._redis.pipeline(transaction=False)
-        pipeline.zcard(f"{_prefix(tenant)}queue:{queue}").xlen(f"{_prefix(tenant)}stream:{queue}")
-        return int(sum(await self._ask(pipeline.execute())))
+        return int(await self._read(tenant, "size", queue))
 
     async def ranked_queues(self, tenant: str) -> list[str]:
-        return [name.decode() for name in await self._ask(self._redis.smembers(_prefix(tenant) + "ranked"))]
+        return await self._members(prefix(tenant) + "ranked")
 
     async def _all_tenants(self) -> list[str]:
-        self._tenants = {name.decode() for name in await self._ask(self._redis.smembers(_TENANTS))}
+        self._tenants = set(await self._members(_TENANTS))
         return list(self._tenants)
 
-    async def _front(self, tenant: str, queue: str, limit: int) -> list[str]:
-        pipeline = self._redis.pipeline(transaction=False)
-        pipeline.zrange(f"{_prefix(tenant)}queue:{queue}", 0, limit - 1)
-        pipeline.xrange(f"{_prefix(tenant)}stream:{queue}", count=limit)
-        ranked, arrived = await self._ask(pipeline.execute())
-        return [key.decode() for key in (*ranked, *(fields[b"key"] for _, fields in arrived))]
+    async def _members(self, key: str) -> list[str]:
+        return [name.decode() for name in await self._servers.ask(partial(self._servers.client.smembers, key))]
 
-    async def _records(self, keys: list[tuple[str, str]], due_by: float | None = None) -> list[Record]:
-        pipeline = self._redis.pipeline(transaction=False)
-        for tenant, key in keys:
-            pipeline.hmget(f"{_prefix(tenant)}record:{key}", "version", "value")
-        if due_by is not None:
-            # A record may have been renewed since it was listed, and its new version must not pass for overdue.
-            for tenant, key in keys:
-                pipeline.zscore(_prefix(tenant) + "due", key)
-        found = await self._ask(pipeline.execute()) if keys else []
-        return [
-            Record(tenant, key, int(found[index][0]), found[index][1].decode())
-            for index, (tenant, key) in enumerate(keys)
-            if found[index][0] is not None and (due_by is None or (found[len(keys) + index] or due_by + 1) <= due_by)
-        ]
+    async def _records(self, tenant: str, *question: Any) -> list[Record]:
+        return [Record(tenant, *found) for found in await self._read(tenant, *question)]
+
+    async def _read(self, tenant: str, *question: Any) -> Any:
+        return _unpack(await self._servers.run(_READ, tenant, *question))
 
     async def hold(self, tenant: str, holder: str, holds: Sequence[Hold], now: float) -> tuple[Hold, float] | None:
-        future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._queue_hold(tenant, (holder, now, holds, ()), future)
-        full = await future
+        full = await self._holds.ask(tenant, (holder, now, holds, ()))
         return (holds[full[0] - 1], float(full[1])) if full else None
 
     def release(self, tenant: str, holder: str, keys: Sequence[str]) -> None:
-        self._queue_hold(tenant, (holder, 0, (), keys), None)
-
-    def _queue_hold(self, tenant: str, request: Any, future: asyncio.Future[Any] | None) -> None:
-        if tenant not in self._holds:
-            self._holds[tenant] = []
-            self._background.spawn(self._send_holds(tenant), "holding places")
-        self._holds[tenant].append((request, future))
-
-    async def _send_holds(self, tenant: str) -> None:
-        while requests := self._holds[tenant]:
-            self._holds[tenant] = []
-            try:
-                outcomes = await self._ask(self._hold([_prefix(tenant)], [_pack([one for one, _ in requests])]))
-            except ReachError as error:
-                outcomes = [error] * len(requests)
-            for (_, future), outcome in zip(requests, outcomes, strict=True):
-                if future is not None and not future.done():
-                    (future.set_exception if isinstance(outcome, ReachError) else future.set_result)(outcome)
-        del self._holds[tenant]
+        self._holds.tell(tenant, (holder, 0, (), keys))
 
     def notify(self, topic: str, body: Any) -> None:
-        if not self._notices:
-            self._background.spawn(self._publish(), "notifying other nodes")
         self._notices.append((topic, body))
+        if self._publisher is None:
+            self._publisher = self._background.spawn(self._publish(), "notifying other nodes")
 
     async def _publish(self) -> None:
-        notices, self._notices = self._notices, []
-        await self._ask(self._redis.publish(self._channel, self._node.encode() + encode(notices)))
+        try:
+            while notices := self._notices:
+                self._notices = []
+                with suppress(ReachError):  # The watchdog reports an outage, and timers make up for lost notices.
+                    message = self._node + encode(notices)
+                    await self._servers.ask(partial(self._servers.client.publish, self._channel, message))
+        finally:
+            self._publisher = None
 
     async def _listen(self, subscribed: asyncio.Event) -> None:
-        own = self._node.encode()
-        async with self._redis.pubsub() as channel:
-            await self._ask(channel.subscribe(self._channel))
-            while True:
-                message = await self._ask(channel.get_message(timeout=2))
-                if message is None:
-                    await self._ask(channel.ping())
-                elif message["type"] == "subscribe":
-                    if subscribed.is_set():
-                        self._heard(RESYNC, None)
-                    subscribed.set()
-                elif message["type"] == "message" and not message["data"].startswith(own):
-                    for topic, body in ANY.decode(message["data"][len(own) :]):
-                        self._heard(topic, body)
+        own, silences = self._node, 0
+        self._servers.check()
+        try:
+            async with self._servers.subscriber() as channel:
+                await asyncio.wait_for(channel.subscribe(self._channel), 3)
+                while silences < 4:  # A connection that answers no ping may lead to a server that is gone.
+                    message = await channel.get_message(timeout=1)
+                    silences = 0 if message else silences + 1
+                    if message is None:
+                        await asyncio.wait_for(channel.ping(), 3)
+                    elif message["type"] == "subscribe":
+                        if subscribed.is_set():
+                            self._heard(RESYNC, None)
+                        subscribed.set()
+                    elif message["type"] == "message" and not message["data"].startswith(own):
+                        for topic, body in ANY.decode(message["data"][len(own) :]):
+                            self._heard(topic, body)
+        except FAULTS as error:
+            raise unavailable("Redis", error) from None
 
     async def flush(self, tenant: str | None = None) -> None:
-        async with self._draining:
-            for name in await self._all_tenants() if tenant is None else [tenant]:
-                await self._drain(_prefix(name) + "outbox")
-
-    async def _drain_in_turn(self) -> None:
-        if await self._ask(self._redis.set("reach:drainer", self._node, nx=True, px=int(_DRAIN_EVERY * 900))):
-            await self.flush()
-
-    async def _drain(self, outbox: str) -> None:
-        """Entries leave the outbox only once the ledger has them, and the ledger ignores those that it already has."""
-        while batches := await self._ask(self._redis.xrange(outbox, count=_DRAIN_BATCHES)):
-            entries = [entry for _, fields in batches for entry in _ENTRIES.decode(fields[b"entries"])]
-            await self._database.write(lambda connection: ledger.record(connection, entries))  # noqa: B023
-            await self._ask(self._redis.xdel(outbox, *(position for position, _ in batches)))
-            if len(batches) < _DRAIN_BATCHES:
-                return
+        await self._outbox.flush(tenant)
 
 
-def _prefix(tenant: str) -> str:
-    return f"reach:{{{tenant}}}:"
+def _text(entry: object) -> str:
+    return "" if entry is None else encode(entry).decode()
+
+
+def _is_new_work(change: Change) -> bool:
+    return change.entry is not None and change.entry[0] == 1
+
+
+def _ledger_behind() -> ReachError:
+    message = "The ledger is behind: the database has not taken the entries that fill the outbox in Redis."
+    return ReachError("unavailable", message, retry_after=1, effect=Effect.NONE)

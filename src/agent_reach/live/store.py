@@ -106,6 +106,11 @@ class LiveStore(ABC):
             except Exception:
                 log.exception("A listener for %s failed", topic)
 
+    def check(self) -> None:
+        """Raise `unavailable` if new calls cannot be recorded."""
+        if self.fault is not None:
+            raise ReachError("unavailable", self.fault.message, retry_after=1)
+
     async def close(self) -> None:
         if self._committer is not None:
             await self._committer
@@ -125,7 +130,7 @@ class LiveStore(ABC):
 
     @abstractmethod
     async def peek(self, tenant: str, queue: str, limit: int) -> list[Record]:
-        """The front of a queue."""
+        """The front of a queue, as it was at one moment: no record has left the queue at the version given."""
 
     @abstractmethod
     async def keys_in(self, tenant: str, queue: str) -> list[str]: ...

@@ -18,7 +18,9 @@ _STALL = 2
 
 
 class Timers:
-    def __init__(self, live: LiveStore, clock: Clock) -> None:
+    def __init__(self, live: LiveStore, clock: Clock, admitting: Callable[[], Awaitable[object]] | None = None) -> None:
+        """`admitting` raises while this node turns requests away. It then hears no heartbeat, and judges no silence."""
+        self._admitting = admitting
         self._live = live
         self._clock = clock
         self._handlers: dict[str, Callable[[Record], Awaitable[None]]] = {}
@@ -33,6 +35,8 @@ class Timers:
     async def tick(self) -> None:
         handled: set[tuple[str, str, int]] = set()
         while True:
+            if self._admitting is not None:
+                await self._admitting()
             records = await self._live.due(self._clock(), _BATCH)
             if self._clock() - self._last_tick > _STALL:
                 self.steady_since = self._clock()

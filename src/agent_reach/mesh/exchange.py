@@ -47,23 +47,25 @@ class Exchange:
         self._random = random
         self._stopping = False
         self.background = Background()
+        self._emptying: dict[Instance, bool] = {}  # True if more has arrived since the inbox was read.
+        registry.on_gone = self._gone
         jobs.observe(self._moved)
         jobs.live.listen("inbox", lambda notice: self._ring(*notice))
         jobs.live.listen("withdrawn", lambda notice: self._tell_to_stop(*notice))
 
     async def register(self, who: Identity, frame: Register, link: Link | None = None) -> tuple[Instance, Registered]:
+        began = self._clock()
         instance = await self._registry.enter(who, frame, link.id if link else None)
         if frame.instance is not None:
             if frame.holding is not None:
-                # It has said all that it received, so whatever else was handed to it never arrived.
                 holding = set(frame.holding)
-                await self._take_back(
-                    instance.tenant, instance.key, lambda job: (job.call.audit_id, job.deliveries) not in holding
-                )
+                await self._take_back(instance.tenant, instance.key, lambda job: _missed(job, holding, link, began))
             await self._router.recount(instance)
         every = self._catalog.snapshot.rules.routing.heartbeat_timeout / 3
         registered = Registered(instance.agent, instance.key.partition("/")[2], every)
         if link is not None:
+            if instance.presence.socket != link.id:
+                raise ReachError("unavailable", "This instance has registered again elsewhere.", retryable=True)
             link.push(registered)
             instance.link = link
             self._ring(instance.tenant, instance.key)
@@ -88,7 +90,7 @@ class Exchange:
         )
         if frame.draining and not was_away:
             await self._take_back(instance.tenant, instance.key)
-        elif instance.link is not None and len(instance.busy) > len(frame.working) and self._jobs.live.shared:
+        elif instance.link is not None and self._jobs.live.shared:
             self._ring(instance.tenant, instance.key)  # The notice of a message in its inbox may have been lost.
         return list(unwanted)
 
@@ -147,7 +149,7 @@ class Exchange:
 
     async def disconnected(self, instance: Instance, link: Link) -> None:
         """It gets nothing new, but keeps what it holds: it may be back in a moment."""
-        if instance.link is link:
+        if instance.link is link or (instance.link is None and instance.presence.socket == link.id):
             instance.link = None
             latest = await self._registry.reload(instance.tenant, instance.key) if self._jobs.live.shared else instance
             if latest is not None and latest.presence.socket == link.id:
@@ -230,6 +232,8 @@ class Exchange:
             elif lease.link is not None and lease.link.startswith(SOCKET):
                 self.background.spawn(self._never_sent(job), "rerouting a message")
         elif status == "queued":
+            if lease.instance not in self._registry.instances.get(tenant, {}):
+                self.background.spawn(self._take_back(tenant, lease.instance), "rerouting a message")
             self._ring(tenant, lease.instance)
             self._jobs.live.notify("inbox", (tenant, lease.instance))
         elif job.call.finished and was == "running":
@@ -242,10 +246,28 @@ class Exchange:
         instance = self._registry.instances.get(tenant, {}).get(key)
         if instance is None or instance.presence.away:
             return
-        if instance.link is not None:
-            self.background.spawn(self._hand_over(instance, instance.link.id, _WHOLE_INBOX), "emptying an inbox")
-        else:
+        if instance.link is None:
             instance.wake_poll()
+            return
+        if instance not in self._emptying:
+            self.background.spawn(self._empty_inbox(instance), "emptying an inbox")
+        self._emptying[instance] = True
+
+    async def _empty_inbox(self, instance: Instance) -> None:
+        try:
+            while self._emptying[instance] and instance.link is not None:
+                self._emptying[instance] = False
+                await self._hand_over(instance, instance.link.id, _WHOLE_INBOX)
+        except ReachError as error:
+            instance.doubt(error)
+            raise
+        finally:
+            del self._emptying[instance]
+
+    def _gone(self, instance: Instance) -> None:
+        # This node may have put something into the inbox after the node that saw the instance go had emptied it.
+        if instance.busy and self._jobs.live.shared:
+            self.background.spawn(self._take_back(instance.tenant, instance.key), "rerouting messages")
 
     def _tell_to_stop(self, tenant: str, key: str, audit_id: str, attempt: int) -> None:
         instance = self._registry.instances.get(tenant, {}).get(key)
@@ -256,6 +278,7 @@ class Exchange:
         return [self._jobs.unpack(record) for record in await self._jobs.live.peek(tenant, INBOX + key, _WHOLE_INBOX)]
 
     async def _hand_over(self, instance: Instance, link: str, limit: int) -> list[Job]:
+        await self._catalog.current()
         lying = [job for job in await self._inbox(instance.tenant, instance.key) if job.call.status == "queued"]
 
         async def hand_over(job: Job) -> Job | None:
@@ -303,3 +326,17 @@ class Exchange:
             call.user_id,
             job.msg_id,
         )
+
+
+def _missed(job: Job, holding: set[Attempt], link: Link | None, asked_at: float) -> bool:
+    """Whether a delivery never arrived, going by an instance's word on all that it has received.
+
+    That word covers only earlier connections. A node that was frozen may read it long after the instance has given
+    up on this connection, opened another, and started new work.
+    """
+    lease = job.lease
+    if lease is None or lease.link is None or (job.call.audit_id, job.deliveries) in holding:
+        return False
+    if link is not None and lease.link.startswith(SOCKET):
+        return lease.link < link.id
+    return (lease.handed_at or 0) < asked_at

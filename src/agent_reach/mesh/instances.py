@@ -1,17 +1,25 @@
 """A running instance of an agent, as one node knows it."""
 
 import asyncio
+import secrets
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from agent_reach.catalog.snapshot import Space
+from agent_reach.model.errors import Effect, ReachError
 from agent_reach.model.frames import Frame, Offer
 from agent_reach.rules.matching import Handler, handler_for
+from agent_reach.rules.names import first_id_at
 from agent_reach.rules.scoring import Figures
 
 INSTANCE = "instance/"
 SOCKET = "ws-"  # How the id of a WebSocket starts, unlike that of a long poll.
+
+
+def socket_id(now: float) -> str:
+    """Sorts by the time at which the connection was opened."""
+    return SOCKET + first_id_at(now) + secrets.token_hex(3)
 
 
 class Presence(Struct, frozen=True, omit_defaults=True):
@@ -40,7 +48,7 @@ class Link(Protocol):
 
 
 class Instance:
-    __slots__ = ("agent", "bell", "busy", "figures", "handlers", "key", "link", "presence", "tenant")
+    __slots__ = ("agent", "bell", "busy", "figures", "freed", "handlers", "key", "link", "presence", "tenant")
 
     def __init__(self, tenant: str, key: str, presence: Presence) -> None:
         self.tenant = tenant
@@ -52,6 +60,8 @@ class Instance:
         self.handlers = {handler.key: handler for handler in map(handler_for, presence.offers)}
         self.busy: set[str] = set()
         """The messages thought to be in its inbox. The store's count is what holds `max_concurrent`."""
+        self.freed: set[str] | None = None
+        """While the inbox is being counted: the messages that have left it meanwhile."""
         self.link: Link | None = None
         self.bell: asyncio.Future[None] | None = None
         """A future that wakes its long poll."""
@@ -60,6 +70,15 @@ class Instance:
         bell, self.bell = self.bell, None
         if bell is not None:
             bell.set_result(None)
+
+    def doubt(self, error: Exception) -> None:
+        """A commit failed. If it may have landed all the same, the store has a delivery that was never sent.
+
+        An agent that connects again says what it holds, and the rest is taken back.
+        """
+        if self.link is not None and isinstance(error, ReachError) and error.effect is Effect.UNKNOWN:
+            link, self.link = self.link, None
+            link.close()
 
     def abilities(self, space: Space) -> dict[str, list[Handler]] | str:
         """Its handlers by canonical name, as far as the definitions now allow, or why it may have no work at all."""

@@ -32,6 +32,8 @@ _PRESENCE = msgspec.json.Decoder(Presence)
 class Registry:
     on_change: Callable[[str], None]
     """Set by the router: what could take a tenant's messages has changed."""
+    on_gone: Callable[[Instance], None]
+    """Set by the exchange."""
 
     def __init__(self, catalog: Catalog, live: LiveStore, clock: Clock) -> None:
         self._catalog = catalog
@@ -57,6 +59,12 @@ class Registry:
             for instance in list(self.instances.get(tenant, {}).values()):
                 if instance.key not in present and instance.presence.seen_at < began - 1:
                     self._forget(tenant, instance.key)
+
+    async def reload_overdue(self) -> None:
+        """An instance that seems long silent has probably left, and the notice was lost."""
+        since = self._clock() - self._catalog.snapshot.rules.routing.heartbeat_timeout
+        overdue = [one for known in self.instances.values() for one in known.values() if one.presence.seen_at < since]
+        await asyncio.gather(*(self.reload(one.tenant, one.key) for one in overdue))
 
     async def reload(self, tenant: str, key: str) -> Instance | None:
         record = await self._live.get(tenant, INSTANCE + key)
@@ -108,7 +116,7 @@ class Registry:
         presence = replace(before, seen_at=now, load=load, away=away, figures=instance.figures)
         self._mirror(instance.tenant, instance.key, presence)
         await self._write(instance.tenant, instance.key, presence)
-        self._live.notify("heartbeat", (instance.tenant, instance.key, now, load, away, instance.figures))
+        self._live.notify("heartbeat", (instance.tenant, instance.key, before.since, now, load, away, instance.figures))
 
     async def leave(self, tenant: str, key: str, version: int = -1) -> None:
         await self._live.apply(tenant, Drop(INSTANCE + key, version))
@@ -135,7 +143,7 @@ class Registry:
             instance = instances[key] = Instance(tenant, key, presence)
         else:
             before = instance.presence
-            if presence.seen_at < before.seen_at:
+            if presence.since == before.since and presence.seen_at < before.seen_at:
                 return instance
             instance.presence = presence
             if (presence.since, presence.away) == (before.since, before.away):
@@ -154,11 +162,12 @@ class Registry:
             if link is not None:
                 link.close()
             self.on_change(tenant)
+            self.on_gone(instance)
 
     def _heard_heartbeat(self, notice: Any) -> None:
-        tenant, key, seen_at, load, away, figures = notice
+        tenant, key, since, seen_at, load, away, figures = notice
         instance = self.instances.get(tenant, {}).get(key)
-        if instance is None:
+        if instance is None or instance.presence.since != since:
             self.background.spawn(self.reload(tenant, key), "loading an instance")
             return
         self._mirror(tenant, key, replace(instance.presence, seen_at=seen_at, load=load, away=away))

@@ -54,6 +54,7 @@ class Router:
         self._lines: dict[str, _Line] = {}
         self._last_served: LRUCache[tuple[str, str, Any], str] = LRUCache(50_000)
         self._suspects: dict[Instance, frozenset[str]] = {}
+        self._recounts: dict[Instance, asyncio.Task[None]] = {}
         self.background = Background()
         registry.on_change = self._membership_changed
         jobs.observe(self._moved)
@@ -113,8 +114,20 @@ class Router:
                         self._arrived(tenant, queue, delivery.route_of(self._jobs.unpack(record)))
 
     async def recount(self, instance: Instance) -> None:
-        keys = await self._live.keys_in(instance.tenant, INBOX + instance.key)
-        instance.busy = {key.removeprefix(JOB) for key in keys}
+        """Learn from the store what an instance holds. All who ask at once share one look."""
+        if instance not in self._recounts:
+            self._recounts[instance] = self.background.spawn(self._recount(instance), "counting an inbox")
+        await asyncio.shield(self._recounts[instance])
+
+    async def _recount(self, instance: Instance) -> None:
+        known = set(instance.busy)
+        freed = instance.freed = set()
+        try:
+            keys = await self._live.keys_in(instance.tenant, INBOX + instance.key)
+        finally:
+            instance.freed = None
+            del self._recounts[instance]
+        instance.busy = ({key.removeprefix(JOB) for key in keys} - freed) | (instance.busy - known)
 
     async def mend(self) -> None:
         """Make up for lost notices and failed commits: recount instances that seem stuck, and serve every line."""
@@ -125,6 +138,7 @@ class Router:
                     await self.recount(instance)
                 self._suspects[instance] = frozenset(instance.busy)
         if self._live.shared:
+            await self._registry.reload_overdue()
             await self.load()
         self._serve_all()
 
@@ -170,6 +184,7 @@ class Router:
             except Exception as error:
                 if instance is not None:
                     instance.busy.discard(job.call.audit_id)
+                    instance.doubt(error)
                 if not (isinstance(error, Conflict) and error.full):
                     raise
                 if error.key == WAITING_COUNT:
@@ -253,6 +268,8 @@ class Router:
     def _freed(self, tenant: str, key: str, audit_id: str) -> None:
         if (instance := self._registry.instances.get(tenant, {}).get(key)) is not None:
             instance.busy.discard(audit_id)
+            if instance.freed is not None:
+                instance.freed.add(audit_id)
             self._serve_soon(tenant)
 
     def _arrived(self, tenant: str, queue: str, route: Route) -> None:
@@ -278,6 +295,7 @@ class Router:
         try:
             while line.again:
                 line.again = False
+                await self._catalog.current()
                 heads = await self._heads(tenant, line)
                 moved = await asyncio.gather(*map(self._advance, sorted(heads, key=rank)))
                 line.again |= any(moved)

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, inspect, text
 from agent_reach.model.errors import Effect, ReachError
 from agent_reach.records.schema import HEAD
 
+INCOMPLETE = "incomplete_copy"  # In the `state` table, while data is being moved in.
 T = TypeVar("T")
 Work = Callable[[Connection], T]
 
@@ -20,6 +21,9 @@ class Database(ABC):
     @abstractmethod
     async def open(self, *, alone: bool) -> None:
         """Connect and migrate. `alone` refuses a database that another server is using."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `unavailable` if it is known to be away."""
 
     @abstractmethod
     async def read(self, work: Work[T]) -> T: ...
@@ -55,4 +59,4 @@ def migrate(connection: Connection) -> None:
 def unavailable(store: str, error: BaseException, effect: Effect = Effect.NONE) -> ReachError:
     # The driver's own error is used because SQLAlchemy's quotes the statement.
     cause = str(getattr(error, "orig", None) or error).partition("\n")[0] or type(error).__name__
-    return ReachError("unavailable", f"{store} is unavailable: {cause}.", retry_after=1, effect=effect)
+    return ReachError("unavailable", f"{store} is unavailable: {cause.rstrip('.')}.", retry_after=1, effect=effect)

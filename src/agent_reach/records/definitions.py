@@ -21,8 +21,12 @@ class DefinitionRecords:
         self._database = database
 
     async def revision(self) -> int:
-        query = select(state.c.value).where(state.c.name == "revision")
-        return int(await self._database.read(lambda connection: connection.scalar(query)) or 0)
+        return int(await self.stated("revision") or 0)
+
+    async def stated(self, name: str) -> str | None:
+        query = select(state.c.value).where(state.c.name == name)
+        value: str | None = await self._database.read(lambda connection: connection.scalar(query))
+        return value
 
     async def since(self, revision: int) -> list[Row]:
         """The rows that changed after a revision, deleted ones too."""

@@ -18,12 +18,19 @@ def serve(
     data: Data = DEFAULT_DATA,
     host: Annotated[str | None, typer.Option(help="The address to listen on.  [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(help="The port to listen on.  [default: 8080]")] = None,
+    workers: Annotated[int | None, typer.Option(help="How many processes serve, in a cluster.  [default: 1]")] = None,
 ) -> None:
     """Run the server."""
     from agent_reach import serving
     from agent_reach.settings import load_settings
 
-    serving.run(serving.serve(load_settings(data=data, host=host, port=port), config, os.environ))
+    settings = load_settings(data=data, host=host, port=port, workers=workers)
+    if settings.workers == 1:
+        serving.run(serving.serve(settings, config, os.environ))
+    else:
+        from agent_reach.workers import supervise
+
+        supervise(settings, config)
 
 
 def init(file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("agent-reach.yaml")) -> None:
