@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 
 from agent_reach.model.policies import Policy
+from agent_reach.model.sandbox import Risk, Sandbox
 from agent_reach.model.shapes import Name, Seconds, Shape
 
 
@@ -33,3 +34,5 @@ class Tool(Policy):
     timeout: Annotated[float, Field(gt=0, le=86400)] = 30
     retry: Retry = Field(default_factory=Retry)
     fallback: Name | None = None
+    risk: Risk | None = None
+    sandbox: Sandbox | None = None

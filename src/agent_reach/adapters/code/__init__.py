@@ -1,0 +1,1 @@
+"""Tools that run code: Python functions, commands and folders, always in a sandbox."""

@@ -1,0 +1,1 @@
+"""Running tool code apart from the server: isolation back ends, worker pools and the executor service."""

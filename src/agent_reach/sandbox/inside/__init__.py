@@ -1,0 +1,1 @@
+"""Scripts that run in interpreters of their own. They import only the standard library, and little of it."""
