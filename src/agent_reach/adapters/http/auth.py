@@ -11,28 +11,84 @@ from agent_reach.model.errors import ReachError
 from agent_reach.model.shapes import EnvName, Name, Shape, Text
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}$")]
+LOGINS = ("oauth2", "login")
+
+_OAUTH = ("flow", "token_url", "client_id", "client_auth", "scopes", "params")
+_KEYS = {
+    "apiKey": ("header", "query", "cookie"),
+    "bearer": (),
+    "basic": ("username",),
+    "login": (
+        *("login_url", "form_url", "username", "username_field", "password_field", "params", "body"),
+        *("cookie", "token_field", "header"),
+    ),
+    "client_credentials": _OAUTH,
+    "authorization_code": (*_OAUTH, "authorize_url", "user_claim", "return_url", "confirm", "listing"),
+}
+_REQUIRED = {
+    "login": ("login_url", "username"),
+    "client_credentials": ("token_url", "client_id"),
+    "authorization_code": ("token_url", "authorize_url", "client_id"),
+}
 
 
-class Auth(Shape):
-    """The key, token or password comes from the variable `keyEnv` or from the stored `secret`."""
+class Credential(Shape):
+    """The key, password or client secret comes from the variable `keyEnv` or from the stored `secret`."""
 
-    type: Literal["apiKey", "bearer", "basic"]
     key_env: EnvName | None = Field(None, alias="keyEnv")
     secret: Name | None = None
+    username: Text | None = None
+
+    flow: Literal["client_credentials", "authorization_code"] | None = None
+    token_url: str | None = None
+    authorize_url: str | None = None
+    client_id: Text | None = None
+    client_auth: Literal["basic", "body"] = "basic"
+    scopes: tuple[Text, ...] = ()
+    params: dict[Text, str] = Field(default_factory=dict)
+    user_claim: Text | None = None
+    return_url: str | None = None
+    confirm: bool = True
+
+
+class Auth(Credential):
+    type: Literal["apiKey", "bearer", "basic", "oauth2", "login"]
     header: HeaderName | None = None
     query: Text | None = None
-    username: Text | None = None
+    cookie: HeaderName | None = None
+
+    login_url: str | None = None
+    form_url: str | None = None
+    username_field: Text = "username"
+    password_field: Text = "password"
+    body: Literal["form", "json"] = "form"
+    token_field: Text | None = None
+
+    listing: "Auth | None" = None  # For requests that serve no user, such as listing a source's tools.
+
+    @property
+    def kind(self) -> str:
+        if self.type != "oauth2":
+            return self.type
+        return self.flow or ("authorization_code" if self.authorize_url else "client_credentials")
 
     @model_validator(mode="after")
     def _keys_fit_type(self) -> Self:
-        if (self.key_env is None) == (self.secret is None):
+        kind, given = self.kind, self.dump()
+        named = ("keyEnv" in given) + ("secret" in given)
+        if named == 2 or (not named and kind != "authorization_code"):  # PKCE lets a client do without a secret.
             raise ValueError("give either `keyEnv` or `secret`")
-        if (self.header or self.query) and self.type != "apiKey":
-            raise ValueError("`header` and `query` are for the type apiKey")
-        if self.header and self.query:
-            raise ValueError("give `header` or `query`, not both")
-        if self.username and self.type != "basic":
-            raise ValueError("`username` is for the type basic")
+        for key in given:
+            if key not in ("type", "keyEnv", "secret", *_KEYS[kind]):
+                users = [other for other, keys in _KEYS.items() if key in keys]
+                raise ValueError(f"`{key}` is for {' and '.join(users)}, not for {kind}")
+        for key in _REQUIRED.get(kind, ()):
+            if key not in given:
+                raise ValueError(f"{kind} needs `{key}`")
+        if len(given.keys() & {"header", "query", "cookie"}) > 1:
+            raise ValueError("give only one of `header`, `query` and `cookie`")
+        if self.listing is not None and self.listing.type in LOGINS:
+            raise ValueError("`listing` takes a fixed credential: apiKey, bearer or basic")
         return self
 
 
@@ -42,8 +98,11 @@ class Credentials(Struct, frozen=True):
 
 
 def credentials_for(auth: Auth | None, access: Access, origin: str) -> Credentials:
+    """What a fixed credential adds to each request."""
     if auth is None:
         return Credentials()
+    if auth.type in LOGINS:
+        raise ReachError("invalid_definition", f"auth: the type {auth.type} cannot be used here")
     value = access.credential(auth.key_env, auth.secret, origin)
     if not value.isprintable():
         raise ReachError("invalid_definition", "the credential holds a line break or another control character")
@@ -56,4 +115,6 @@ def credentials_for(auth: Auth | None, access: Access, origin: str) -> Credentia
         token = base64.b64encode(pair.encode()).decode()
         access.secrets += [token, pair.partition(":")[2]]
         return Credentials({"Authorization": f"Basic {token}"})
+    if auth.cookie:
+        return Credentials({"Cookie": f"{auth.cookie}={value}"})
     return Credentials(query={auth.query: value}) if auth.query else Credentials({auth.header or "X-API-Key": value})

@@ -43,11 +43,16 @@ class Transport:
         self._private_allowed = private_allowed
         self._session: aiohttp.ClientSession | None = None
 
-    async def send(self, request: HttpRequest, *, max_bytes: int, **options: Any) -> HttpResponse:
-        """Send a request and read its reply, following redirects within its origin. `options` are aiohttp's."""
+    async def send(
+        self, request: HttpRequest, *, max_bytes: int, opened: aiohttp.ClientResponse | None = None, **options: Any
+    ) -> HttpResponse:
+        """Send a request and read its reply, following redirects within its origin. `options` are aiohttp's.
+
+        `opened` is the reply to a request that has been sent already.
+        """
         for redirects in range(_MAX_REDIRECTS + 1):
             try:
-                response = await self.open(request, **options)
+                response = await self.open(request, **options) if redirects or opened is None else opened
             except ReachError as error:
                 if redirects:  # The first request did arrive.
                     error.effect = Effect.UNKNOWN
@@ -122,6 +127,10 @@ def guarded_socket(private_allowed: bool, resolved: Any) -> socket.socket:
 
 def transport_error(error: Exception) -> ReachError:
     # aiohttp's own messages quote the URL, whose query may hold a key.
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = getattr(error.certificate_error, "verify_message", "it is not valid")
+        message = f"The certificate of {error.host} is not trusted: {cause}. Name its authority in `tls`."
+        return ReachError("upstream_error", message, effect=Effect.NONE)
     if isinstance(error, aiohttp.ClientConnectorError):
         cause = error.os_error.strerror or str(error.os_error)
         if error.os_error.errno == errno.EACCES:
@@ -154,6 +163,15 @@ async def read_body(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
         raise transport_error(error) from None
     return b"".join(chunks)
+
+
+def redirect_of(response: aiohttp.ClientResponse) -> URL | None:
+    if response.status not in _REDIRECTS or "Location" not in response.headers:
+        return None
+    try:
+        return response.url.join(URL(response.headers["Location"]))
+    except ValueError:
+        return None
 
 
 def _redirected(request: HttpRequest, status: int, location: str) -> HttpRequest:
