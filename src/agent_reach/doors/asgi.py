@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +61,7 @@ class Http:
             raise body_too_large(limit)
         message = await self.receive()
         if message["type"] == "http.request" and not message.get("more_body"):
-            return bytes(message.get("body", b""))
+            return bytes(message.get("body", b"")).removeprefix(BOM_UTF8)
         body = bytearray()
         try:
             async with asyncio.timeout(_BODY_PATIENCE):
@@ -69,7 +70,7 @@ class Http:
                     if len(body) > limit:
                         raise body_too_large(limit)
                     if not message.get("more_body"):
-                        return bytes(body)
+                        return bytes(body.removeprefix(BOM_UTF8))
                     message = await self.receive()
         except TimeoutError:
             pass

@@ -50,7 +50,7 @@ class Ack(Frame, tag="ack"):
 
     audit_id: str
     attempt: int
-    output: Raw = NULL
+    output: Raw = field(default_factory=lambda: NULL)
     error: Problem | None = None
     unstarted: bool = False
 

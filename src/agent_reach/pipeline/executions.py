@@ -14,7 +14,7 @@ _SWEEP_EVERY = 0.02
 
 
 class Execution:
-    __slots__ = ("arguments", "job", "request", "stop", "stored", "target", "until", "waiter")
+    __slots__ = ("arguments", "job", "request", "sent", "stop", "stored", "target", "until", "waiter")
 
     def __init__(self, job: Job, target: ToolTarget, arguments: Any, request: Request | None = None) -> None:
         self.job = job
@@ -23,6 +23,7 @@ class Execution:
         self.arguments = arguments
         self.request = request
         self.stop = job.stop
+        self.sent = False  # Whether an attempt that did not succeed may have reached the upstream.
         self.waiter: asyncio.Task[Any] | None = None
         self.until = 0.0
 

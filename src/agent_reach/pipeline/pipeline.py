@@ -164,7 +164,7 @@ class Pipeline:
             job.call, status="awaiting_approval", reason="approval_required", needs="approval", events=events
         )
         await self._jobs.commit(None, replace(job, call=call, deadline=deadline, due=deadline))
-        return await self._jobs.await_outcome(call, 0 if ticket.request.wait is None else self._wait_until(ticket, 0))
+        return await self._jobs.await_outcome(call, self._wait_until(ticket, 0) if _waits_for_people(ticket) else 0)
 
     async def _first_outcome(self, ticket: Ticket, audit_id: str) -> Call:
         first = await self._jobs.find(ticket.who.tenant, audit_id)
@@ -172,7 +172,9 @@ class Pipeline:
             return await self.reject(
                 ticket, ReachError("duplicate_call", f"This key was used for the call {audit_id}.")
             )
-        at_once = first.reason in _NOBODY_THERE or (first.status == "awaiting_approval" and ticket.request.wait is None)
+        at_once = first.reason in _NOBODY_THERE or (
+            first.status == "awaiting_approval" and not _waits_for_people(ticket)
+        )
         first = await self._jobs.await_outcome(first, 0 if at_once else self._wait_until(ticket, ticket.now + 3600))
         return replace(first, budget_until=ticket.budget_until)
 
@@ -196,3 +198,8 @@ class Pipeline:
             call.trace_id, ancestors, above.holders if above else (), call.hop, job.deadline, call.budget_until
         )
         return await self.call(replace(job.who, lineage=lineage), Request(call.door, arguments, tool, stands_in=True))
+
+
+def _waits_for_people(ticket: Ticket) -> bool:
+    """Only a caller that asked to: a message has a `wait` whether or not its sender chose one."""
+    return ticket.request.tool is not None and ticket.request.wait is not None

@@ -31,6 +31,7 @@ from agent_reach.rules.transitions import JOB
 log = logging.getLogger(__name__)
 
 RENEW_EVERY = 3  # Seconds. A job that its node stops renewing is taken over.
+_OUT_OF_ORDER = ("circuit_open", "upstream_error", "timeout")
 _BEFORE_SENDING = ("invalid_arguments", "forbidden")
 
 
@@ -149,6 +150,7 @@ class Runner:
             except ReachError as raised:
                 error = raised
             job, now = execution.job, self._clock()
+            execution.sent |= error.effect is not Effect.NONE
             if execution.stop is not None and error.effect is not Effect.ANSWERED:
                 return lifecycle.cancelled(job, now, execution.stop, started=error.effect is Effect.UNKNOWN)
             if error.effect is Effect.NONE and error.code in _BEFORE_SENDING:
@@ -234,8 +236,9 @@ class Runner:
     async def _degrade(self, execution: Execution, final: Job, fallback: str) -> Job:
         """Let another tool answer, but only if this one is out of order and has certainly done nothing."""
         call, request = final.call, execution.request
-        out_of_order = call.error is not None and call.error.code in ("circuit_open", "upstream_error", "timeout")
-        if not (out_of_order and call.error and call.error.retryable) or call.needs or (request and request.stands_in):
+        if call.error is None or not call.error.retryable or call.error.code not in _OUT_OF_ORDER:
+            return final
+        if (execution.sent and not final.idempotent) or (request is not None and request.stands_in):
             return final
         other = await self.fall_back(final, fallback, execution.arguments)
         now = self._clock()

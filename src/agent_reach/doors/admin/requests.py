@@ -30,7 +30,7 @@ async def raw_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
 
 async def _json_body(request: Request, _: Annotated[Administrator, Depends(_administrator)]) -> Any:
     """Read only once the key is known to be good. An empty body is an empty object."""
-    value = decode(ANY, (await raw_body(request)).removeprefix(b"\xef\xbb\xbf") or b"{}")
+    value = decode(ANY, await raw_body(request) or b"{}")
     freeze(value, "The body")
     return value
 
