@@ -8,9 +8,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from random import Random
 
-from filelock import FileLock, Timeout
-
-from agent_reach import folder
 from agent_reach.adapters.contract import Services
 from agent_reach.adapters.http.transport import Transports
 from agent_reach.adapters.registry import Adapters
@@ -21,16 +18,13 @@ from agent_reach.catalog.credentials import Credentials
 from agent_reach.catalog.editing import Editor
 from agent_reach.catalog.sources import Sources
 from agent_reach.doors.node import Node
-from agent_reach.live.embedded import EmbeddedStore
 from agent_reach.live.jobs import Clock, Jobs
-from agent_reach.live.store import LiveStore
 from agent_reach.live.timers import TICK, Timers
 from agent_reach.mesh.exchange import Exchange
 from agent_reach.mesh.instances import INSTANCE
 from agent_reach.mesh.registry import Registry
 from agent_reach.mesh.router import Router
 from agent_reach.model.definitions import ServerRules
-from agent_reach.model.errors import ReachError, missing_extra
 from agent_reach.pipeline.admission import Admission
 from agent_reach.pipeline.alerts import Alerts
 from agent_reach.pipeline.cache import ResultCache
@@ -44,13 +38,13 @@ from agent_reach.pipeline.runner import Runner
 from agent_reach.pipeline.sessions import Sessions
 from agent_reach.pipeline.slots import HELD_FOR, Slots
 from agent_reach.pipeline.upstreams import Upstreams
-from agent_reach.records.database import Database
 from agent_reach.records.definitions import DefinitionRecords
 from agent_reach.records.ledger import Ledger
-from agent_reach.records.sqlite import Sqlite
-from agent_reach.rules.sealing import Vault, new_key
+from agent_reach.records.retention import apply_retention
+from agent_reach.rules.sealing import Vault
 from agent_reach.rules.transitions import JOB
 from agent_reach.settings import Settings
+from agent_reach.stores import node_keys, open_stores
 
 DRAIN_SECONDS = 30
 
@@ -65,7 +59,7 @@ async def running(
     """A node that is ready to serve. Leaving the block lets running calls end, then closes everything."""
     random, node_id = random or Random(), secrets.token_hex(6)
     async with AsyncExitStack() as stack:
-        admin_key, secret_key = _keys(settings, stack)
+        admin_key, secret_key = node_keys(settings, stack)
         vault = Vault(secret_key)
         database, live = await open_stores(settings, node_id, stack)
         records, ledger = DefinitionRecords(database), Ledger(database)
@@ -101,7 +95,7 @@ async def running(
         catalog.on_change(lambda _: slots.serve_all())
 
         sources = Sources(catalog, clock)
-        timers = Timers(live, clock)
+        timers = Timers(live, clock, catalog.current)
         timers.handle(JOB, lambda record: recovery.on_due(record, timers.steady_since))
         timers.handle(INSTANCE, lambda record: exchange.on_silence(record, timers.steady_since))
         duties = Background()
@@ -120,7 +114,9 @@ async def running(
         duties.every(1, sources.look_where_due, "looking at sources")
         duties.every(2, router.mend, "checking the queues")
         duties.every(5, identities.tally_strangers, "counting unauthenticated requests")
-        duties.every(60, lambda: _forget_old_calls(ledger, rules(), clock), "applying retention")
+        duties.every(
+            60, lambda: apply_retention(ledger, clock() - rules().audit.retention_days * 86400), "applying retention"
+        )
         if live.shared:
             duties.every(HELD_FOR / 3, slots.renew, "renewing slots")
         yield Node(
@@ -130,63 +126,9 @@ async def running(
         )  # fmt: skip
 
 
-async def open_stores(settings: Settings, node_id: str, stack: AsyncExitStack) -> tuple[Database, LiveStore]:
-    database: Database = Sqlite(settings.data / folder.DATABASE)
-    try:
-        if settings.database_url is not None:
-            from agent_reach.records.postgres import Postgres
-
-            database = Postgres(settings.database_url)
-        live: LiveStore = EmbeddedStore(database)
-        if settings.redis_url is not None:
-            from agent_reach.live.redis import RedisStore
-
-            live = RedisStore(settings.redis_url, database, node_id)
-    except ImportError:
-        raise missing_extra("PostgreSQL or Redis", "cluster") from None
-    stack.push_async_callback(database.close)
-    await database.open(alone=not live.shared)
-    await live.open()
-    stack.push_async_callback(live.close)
-    return database, live
-
-
-def _keys(settings: Settings, stack: AsyncExitStack) -> tuple[str, str]:
-    """The operator's key and the secret key: as given, or as generated once into the data folder."""
-    data = settings.data
-    if settings.database_url and settings.redis_url and not settings.secret_key:
-        raise ReachError("misconfigured", "The nodes of a cluster need the same AGENT_REACH_SECRET_KEY. Set it.")
-    if settings.database_url and settings.admin_key and settings.secret_key:
-        return settings.admin_key, settings.secret_key
-    try:
-        folder.prepare(data)
-        if settings.database_url is None:
-            stack.enter_context(FileLock(data / folder.LOCK, timeout=1))
-        return (
-            settings.admin_key
-            or folder.recall(data, folder.ADMIN_KEY)
-            or folder.keep(data, folder.ADMIN_KEY, new_key("admin")),
-            settings.secret_key
-            or folder.recall(data, folder.SECRET_KEY)
-            or folder.keep(data, folder.SECRET_KEY, new_key("secret")),
-        )
-    except Timeout:
-        raise ReachError(
-            "misconfigured", f"Another server is using the data folder {data}. Stop it, or pass --data."
-        ) from None
-    except OSError as error:
-        raise ReachError("misconfigured", f"The data folder {data} cannot be used: {error.strerror}.") from None
-
-
 async def _drain(runner: Runner, identities: Identities) -> None:
     until = time.monotonic() + DRAIN_SECONDS
     while runner.executions and time.monotonic() < until:
         await asyncio.sleep(0.05)
     if identities.strangers:
         await asyncio.wait([asyncio.create_task(identities.tally_strangers())])
-
-
-async def _forget_old_calls(ledger: Ledger, rules: ServerRules, clock: Clock) -> None:
-    # In small bites, so that calls get their turn at the database in between.
-    while await ledger.forget(clock() - rules.audit.retention_days * 86400):
-        await asyncio.sleep(0.02)

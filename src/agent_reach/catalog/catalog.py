@@ -104,9 +104,11 @@ class Catalog:
         if target.version == version:
             return target
         if (tenant, name, version) not in self._old_tools:
-            (row,) = await self.records.history(limit=1, tenant=tenant, kind="tools", name=name, version=version)
+            rows = await self.records.history(limit=1, tenant=tenant, kind="tools", name=name, version=version)
+            if not rows:
+                raise ReachError("not_found", f"Version {version} of the tool {name!r} is past the retention period.")
             target, _ = await asyncio.to_thread(
-                self.compiler.tool, row, self.snapshot.rows[tenant], self.snapshot.space(tenant).connections
+                self.compiler.tool, rows[0], self.snapshot.rows[tenant], self.snapshot.space(tenant).connections
             )
             self._old_tools[tenant, name, version] = target
         return self._old_tools[tenant, name, version]

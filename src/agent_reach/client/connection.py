@@ -12,7 +12,7 @@ from msgspec import Raw
 from agent_reach.client.results import CallError
 from agent_reach.client.sockets import Socket, to_json
 from agent_reach.model.calls import Reply
-from agent_reach.model.frames import Answer, Ask
+from agent_reach.model.frames import Answer, Ask, Refused
 from agent_reach.model.wire import ANY, MAX_BODY_BYTES
 
 DEFAULT_URL = "http://127.0.0.1:8080"
@@ -32,7 +32,8 @@ class Connection:
         self._socket: Socket | None = None
         self._opening: asyncio.Task[None] | None = None
         self._no_socket_until = 0.0 if websocket else float("inf")
-        self._asks: dict[int, asyncio.Future[Reply]] = {}
+        self._asks: dict[int, asyncio.Future[Reply]] = {}  # Those of the current socket.
+        self._sockets: set[Socket] = set()  # With those to a stopping node, which still owes its answers.
         self._asked = 0
 
     @property
@@ -43,8 +44,8 @@ class Connection:
         return self._session
 
     async def close(self) -> None:
-        if self._socket is not None:
-            await self._socket.close()
+        for socket in list(self._sockets):
+            await socket.close()
         if self._session is not None:
             await self._session.close()
         self._socket = self._session = None
@@ -110,24 +111,35 @@ class Connection:
             ) from None
 
     async def _open(self) -> None:
+        asks: dict[int, asyncio.Future[Reply]] = {}
+
+        def retire() -> None:
+            if self._socket is socket:
+                self._socket = None
+
+        def on_frame(frame: Any) -> None:
+            if type(frame) is Refused:
+                retire()
+            elif type(frame) is Answer and not (answer := asks.pop(frame.id)).done():
+                answer.set_result(frame.reply)
+
+        def closed(reader: asyncio.Task[None]) -> None:
+            retire()
+            self._sockets.discard(socket)
+            for answer in asks.values():
+                if not answer.done():
+                    answer.set_exception(_connection_lost())
+
         try:
-            self._socket = await Socket.open(self.session, self.url, self.key, self._answered)
-            self._socket.reader.add_done_callback(self._closed)
+            socket = await Socket.open(self.session, self.url, self.key, on_frame)
+            socket.reader.add_done_callback(closed)
+            self._socket, self._asks = socket, asks
+            self._sockets.add(socket)
         except aiohttp.WSServerHandshakeError:
             # A proxy may not carry WebSockets, or the key is refused, which plain HTTP will explain.
             self._no_socket_until = time.monotonic() + _TRY_SOCKET_AGAIN
         except (aiohttp.ClientError, OSError):
             pass  # Plain HTTP will find the same, and say so.
-
-    def _answered(self, frame: Any) -> None:
-        if type(frame) is Answer and not (answer := self._asks.pop(frame.id)).done():
-            answer.set_result(frame.reply)
-
-    def _closed(self, reader: asyncio.Task[None]) -> None:
-        asks, self._asks, self._socket = self._asks, {}, None
-        for answer in asks.values():
-            if not answer.done():
-                answer.set_exception(_connection_lost())
 
 
 def _connection_lost() -> CallError:
