@@ -50,6 +50,9 @@ class Executor(ABC):
     idempotent: bool = False
     """The default for a tool that does not say."""
 
+    parameters: dict[str, Any] | None = None
+    """The schema of the arguments, for a tool that states none."""
+
     dialect: str | None = None
     """Set if outputs are whole results of a protocol, such as "mcp", which its door passes on as they are."""
 

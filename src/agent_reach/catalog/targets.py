@@ -66,7 +66,8 @@ class ToolTarget(Target):
             raise ReachError("invalid_definition", "parameters.type: arguments are named, so this must be `object`")
         self.description = tool.description
         self.examples = tool.examples
-        self.parameters = {"type": "object", **tool.parameters}
+        implied = isinstance(executor, Executor) and tool.parameters.keys() <= {"type"} and executor.parameters
+        self.parameters = {"type": "object", **(implied or tool.parameters)}
         self.output_schema = tool.output_schema
         self.input = Schema(self.parameters, "parameters")
         self.output = None if tool.output_schema is None else Schema(tool.output_schema, "output_schema")
