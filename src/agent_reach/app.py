@@ -29,6 +29,7 @@ from agent_reach.pipeline.admission import Admission
 from agent_reach.pipeline.alerts import Alerts
 from agent_reach.pipeline.cache import ResultCache
 from agent_reach.pipeline.control import Control
+from agent_reach.pipeline.finding import Finder
 from agent_reach.pipeline.identities import Identities
 from agent_reach.pipeline.limits import Limits
 from agent_reach.pipeline.oidc import TokenVerifier
@@ -81,6 +82,7 @@ async def running(
         verifier = TokenVerifier(own_http, clock)
         sessions = Sessions(catalog, live, verifier, vault, clock)
         identities = Identities(catalog, sessions, verifier, jobs, vault, clock)
+        finder = Finder(catalog)
         admission = Admission(identities, Limits(live, clock), jobs)
         slots = Slots(lambda: catalog.snapshot, live, clock, random)
         upstreams = Upstreams(live, rules, clock)
@@ -122,7 +124,7 @@ async def running(
         yield Node(
             settings, clock, catalog, Editor(catalog, sources), Credentials(catalog, vault, clock), identities,
             sessions, pipeline, control, jobs, runner.executions, sources, slots, upstreams, registry, router,
-            exchange,
+            exchange, finder,
         )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from agent_reach.mesh.registry import Registry
 from agent_reach.mesh.router import Router
 from agent_reach.pipeline.control import Control
 from agent_reach.pipeline.executions import Executions
+from agent_reach.pipeline.finding import Finder
 from agent_reach.pipeline.identities import Identities
 from agent_reach.pipeline.pipeline import Pipeline
 from agent_reach.pipeline.sessions import Sessions
@@ -39,4 +40,5 @@ class Node:
     registry: Registry
     router: Router
     exchange: Exchange
+    finder: Finder
     stopping: bool = False
