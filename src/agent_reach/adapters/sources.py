@@ -29,6 +29,7 @@ class Found(Struct, frozen=True):
 class Findings(Struct, frozen=True):
     tools: list[Found]
     skipped: dict[str, str] = field(default_factory=dict)  # What could not become a tool, and why.
+    filtered: bool = False  # The adapter has applied `include` and `exclude` itself, knowing more than names.
 
 
 class Connection(ABC):

@@ -23,7 +23,7 @@ def as_tools(source: Source, tenant: str, findings: Findings) -> tuple[Bodies, d
     skipped, spellings = dict(findings.skipped), set()
     for found in findings.tools:
         name = _legal(f"{source.name}.{found.name}")
-        if found.name in excluded or (found.listed and found.name not in included):
+        if not findings.filtered and (found.name in excluded or (found.listed and found.name not in included)):
             skipped[found.name] = "it is left out by `include` or `exclude`"
         elif vendor_alias(name) in spellings:
             skipped[found.name] = "another of this source's tools would have the same name"

@@ -9,6 +9,7 @@ from agent_reach.doors.agents import AgentDoor
 from agent_reach.doors.asgi import Endpoint, Http, Receive, Scope, Send
 from agent_reach.doors.health import HealthDoor
 from agent_reach.doors.listing import ListingDoor
+from agent_reach.doors.logins import LoginDoor
 from agent_reach.doors.mcp.door import McpDoor
 from agent_reach.doors.node import Node
 from agent_reach.doors.rest import RestDoor
@@ -29,6 +30,7 @@ class Doors:
             *ListingDoor(node).endpoints,
             *McpDoor(node).endpoints,
             *AgentDoor(node).endpoints,
+            *LoginDoor(node).endpoints,
             *HealthDoor(node).endpoints,
         ]
         self._fixed = {(one.method, one.path): one for one in self.endpoints if "{" not in one.path}

@@ -61,6 +61,7 @@ _REFUSAL_STATUS = {
     "unauthenticated": 401,
     "forbidden": 403,
     "disabled": 403,
+    "login_required": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "conflict": 409,

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 RENEW_EVERY = 3  # Seconds. A job that its node stops renewing is taken over.
 _OUT_OF_ORDER = ("circuit_open", "upstream_error", "timeout")
-_BEFORE_SENDING = ("invalid_arguments", "forbidden")
+_BEFORE_SENDING = ("invalid_arguments", "forbidden", "login_required")
 
 
 class Runner:
