@@ -147,7 +147,7 @@ class EmbeddedStore(LiveStore):
         return await self._database.read(lambda connection: connection.scalar(_count(f"{tenant}:{queue}")) or 0)
 
     async def ranked_queues(self, tenant: str) -> list[str]:
-        in_tenant = live.c.queue.between(f"{tenant}:", f"{tenant};")
+        in_tenant = (live.c.queue > f"{tenant}:") & (live.c.queue < f"{tenant};")
         return await self._names(select(live.c.queue).where(in_tenant, live.c.rank.is_not(None)).distinct())
 
     async def _names(self, query: Select[Any]) -> list[str]:

@@ -1,0 +1,44 @@
+"""Short forms of the fault run, and proof that its checker notices a broken guarantee."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+
+from tests.cluster.faults.checker import violations
+from tests.cluster.faults.run import KILLS, MESSAGES, FaultRun, Plan
+
+
+@pytest.fixture(scope="module")
+def evidence():
+    return FaultRun(Plan(1500, agents=6, pauses=(0.5, 1))).run()
+
+
+def test_three_nodes_keep_every_guarantee_through_every_kind_of_fault(evidence):
+    assert violations(evidence) == {}
+    assert sum(told.status == "succeeded" for told in evidence.told) > 750
+
+
+@pytest.mark.parametrize("nodes", [0, 1], ids=["embedded", "cluster"])
+def test_10000_messages_survive_kills_of_the_server_and_its_agents(nodes):
+    evidence = FaultRun(Plan(10_000, nodes=nodes, targets=MESSAGES, faults=KILLS, rounds=2, takes=0)).run()
+    assert violations(evidence) == {}
+    assert sum(call["status"] == "succeeded" for call in evidence.ledger.values()) > 9000
+
+
+def test_the_checker_fails_when_redis_forgets():
+    plan = Plan(300, nodes=1, agents=2, targets=MESSAGES, faults=("kill_redis",), takes=0.02)
+    assert "lost" in violations(FaultRun(replace(plan, sabotage="forgetful_redis")).run())
+
+
+def test_the_checker_fails_when_a_side_effect_is_retried():
+    plan = Plan(200, nodes=0, agents=2, targets=("charge",), faults=("kill_agents",), takes=0.03)
+    assert "repeated" in violations(FaultRun(replace(plan, sabotage="careless_agents")).run())
+
+
+def test_the_checker_fails_on_a_missing_record_a_broken_trace_and_an_exceeded_limit(evidence):
+    broken = deepcopy(evidence)
+    relay = next(call for call in broken.ledger.values() if (call["target"], call["status"]) == ("relay", "succeeded"))
+    del broken.ledger[relay["audit_id"]]
+    assert violations(broken).keys() == {"lost", "unrecorded", "trace"}
+    assert violations(replace(evidence, limits={"slots": (9, 8)})).keys() == {"limit"}
