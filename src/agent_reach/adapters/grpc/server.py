@@ -1,0 +1,123 @@
+"""One gRPC server behind the gateway: its channels, its credentials, and what its errors mean."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+import grpc
+from msgspec import Struct
+from pydantic import Field
+
+from agent_reach.adapters.access import Access, origin_of
+from agent_reach.adapters.contract import Services
+from agent_reach.adapters.endpoints import Endpoint, TlsFiles, contents, parsed_url
+from agent_reach.adapters.http.auth import Auth, credentials_for
+from agent_reach.adapters.pools import Link, Pools
+from agent_reach.model.errors import Effect, ReachError, output_too_large
+from agent_reach.model.shapes import HostPath
+
+_State, _Code = grpc.ChannelConnectivity, grpc.StatusCode
+_LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)  # The method may have run all the same.
+MetadataKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+
+
+class ServerConfig(TlsFiles):
+    url: str
+    descriptor_set: HostPath | None = None  # Without it, the server's reflection service is asked.
+    auth: Auth | None = None
+    metadata: dict[MetadataKey, str] = Field(default_factory=dict)
+    max_messages: Annotated[int, Field(ge=1, le=100_000)] = 100
+    max_connections: Annotated[int, Field(ge=1, le=100)] = 10
+
+
+class Channel(Link):
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
+
+    @property
+    def usable(self) -> bool:
+        """One that has lost its connection is replaced, so that the name is resolved and checked anew."""
+        return bool(self.channel.get_state() is _State.READY)
+
+    async def close(self) -> None:
+        await self.channel.close()
+
+
+class _Channels(Struct, frozen=True):
+    endpoint: Endpoint
+    tls: tuple[bytes | None, ...] | None
+    max_bytes: int
+    max_connections: int
+
+    async def open(self) -> Channel:
+        return await self.endpoint.connect(self._dial)
+
+    async def _dial(self, address: str) -> Channel:
+        target = f"ipv6:[{address}]:{self.endpoint.port}" if ":" in address else f"ipv4:{address}:{self.endpoint.port}"
+        options = [
+            ("grpc.default_authority", str(self.endpoint)),
+            ("grpc.max_receive_message_length", self.max_bytes),
+            ("grpc.enable_retries", 0),  # Only the pipeline may decide to send again.
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),  # Otherwise tenants would share a connection.
+        ]
+        if self.tls is None:
+            channel = grpc.aio.insecure_channel(target, options)
+        else:
+            ca, cert = self.tls
+            options.append(("grpc.ssl_target_name_override", self.endpoint.host))
+            channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(ca, cert, cert), options)
+        try:
+            while (state := channel.get_state(try_to_connect=True)) is not _State.READY:
+                if state is _State.TRANSIENT_FAILURE:
+                    raise ConnectionError("it refused, or the TLS or HTTP/2 handshake failed")
+                await channel.wait_for_state_change(state)
+        except BaseException:
+            await channel.close()
+            raise
+        return Channel(channel)
+
+
+class GrpcServer:
+    def __init__(self, services: Services, config: ServerConfig, access: Access) -> None:
+        url = parsed_url(config.url)
+        self._endpoint = Endpoint.of(url, access, {"grpc": 80, "grpcs": 443})
+        if url.user or url.password or url.path_qs not in ("", "/"):
+            raise ReachError("invalid_definition", "url: write it as grpcs://host:port; credentials go in `auth`")
+        files = config.tls_files(access)
+        if any(files) and url.scheme == "grpc":
+            raise ReachError("invalid_definition", "`ca_file` and `cert_file` need a URL that starts with grpcs://")
+        if config.auth and (config.auth.type not in ("apiKey", "bearer", "basic") or config.auth.query):
+            raise ReachError("invalid_definition", "auth: gRPC takes a bearer, basic or apiKey credential in a header")
+        self.origin, self.config = origin_of(url), config
+        headers = config.metadata | credentials_for(config.auth, access, self.origin).headers
+        self.metadata = tuple({name.lower(): value for name, value in headers.items()}.items())
+        for name, value in self.metadata:
+            if name.startswith("grpc-") or name.endswith("-bin") or not (value.isascii() and value.isprintable()):
+                raise ReachError("invalid_definition", f"metadata: {name} is reserved, or is not printable ASCII")
+        self.descriptor_set = None if config.descriptor_set is None else access.file(config.descriptor_set)
+        self._tls = contents(files) if url.scheme == "grpcs" else None
+        self._tenant, self._pools = access.tenant, services.part(Pools)
+
+    @asynccontextmanager
+    async def channel(self, max_bytes: int, seconds: float) -> AsyncIterator[grpc.aio.Channel]:
+        channels = _Channels(self._endpoint, self._tls, max_bytes, self.config.max_connections)
+        async with self._pools.borrow(self._tenant, channels, seconds) as link:
+            try:
+                yield link.channel
+            except grpc.aio.AioRpcError as error:
+                raise _explained(error.code(), error.details() or "", max_bytes) from None
+
+
+def _explained(code: grpc.StatusCode, details: str, max_bytes: int) -> ReachError:
+    if code is _Code.RESOURCE_EXHAUSTED and f"vs. {max_bytes})" in details and "SERVER:" not in details:
+        return output_too_large(max_bytes)
+    # The library reports a reset stream as INTERNAL, just as a server reports its own failure.
+    lost = code in _LOST or (code is _Code.INTERNAL and ("RST_STREAM" in details or "from Core" in details))
+    return ReachError(
+        "timeout" if code is _Code.DEADLINE_EXCEEDED else "upstream_error",
+        f"The gRPC call ended with {code.name}.",
+        retryable=lost or code in (_Code.RESOURCE_EXHAUSTED, _Code.ABORTED),
+        effect=Effect.UNKNOWN if lost else Effect.ANSWERED,
+        detail=details,
+    )

@@ -1,0 +1,176 @@
+"""The `xmlrpc` executor: one method of an XML-RPC server."""
+
+import asyncio
+import base64
+import re
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+from xml.parsers import expat
+from xml.sax.saxutils import escape
+from xmlrpc.client import DateTime, Error, Fault, Unmarshaller
+
+from agent_reach.adapters.access import Access
+from agent_reach.adapters.contract import Adapter, Executor, Invocation
+from agent_reach.adapters.http.responses import status_error
+from agent_reach.adapters.http.transport import HttpRequest, connect_timeout
+from agent_reach.adapters.http.upstream import HttpUpstream, UpstreamConfig
+from agent_reach.adapters.http.urls import UrlTemplate, refused_argument
+from agent_reach.adapters.values import faithful, given_bytes
+from agent_reach.model.errors import Effect, ReachError, suggest
+from agent_reach.model.shapes import Text
+from agent_reach.model.tools import ExecutorConfig, Tool
+from agent_reach.model.wire import MAX_DEPTH, too_deep
+from agent_reach.rules.masking import Scrubber
+
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_COMPACT_DATE = re.compile(r"^(\d{4})(\d\d)(\d\d)T")
+_PARSED_IN_PLACE = 32 * 1024  # A longer reply goes to a thread, so that other calls are served meanwhile.
+
+
+class XmlRpcConfig(ExecutorConfig, UpstreamConfig):
+    endpoint: str
+    method: Text
+    params: tuple[Text, ...] | None = None  # The argument at each position. Without it, all travel as one struct.
+
+
+class XmlRpcAdapter(Adapter):
+    config = XmlRpcConfig
+
+    def bind(self, tool: Tool, config: XmlRpcConfig, access: Access) -> Executor:
+        if config.forward_headers and tool.cache:
+            raise ReachError("invalid_definition", "a result that depends on `forward_headers` cannot be cached")
+        return XmlRpcExecutor(tool, config, HttpUpstream(self.services, config, access, config.endpoint))
+
+
+class XmlRpcExecutor(Executor):
+    def __init__(self, tool: Tool, config: XmlRpcConfig, server: HttpUpstream) -> None:
+        self.upstream = server.origin
+        self._server, self._params, self._schema = server, config.params, tool.parameters
+        self._url = UrlTemplate(config.endpoint, server.origin, server.fixed_query)
+        self._max_bytes, self._timeout = tool.max_output_bytes, connect_timeout(tool.timeout)
+        self._head = f'<?xml version="1.0"?><methodCall><methodName>{escape(config.method)}</methodName><params>'
+        if config.params is not None:
+            names = (*config.params, *sorted(self._url.names))
+            declared = _part(tool.parameters, "properties")
+            if declared and (name := min(declared.keys() ^ set(names), default=None)):
+                hint = suggest(name, names if name in declared else declared)
+                raise ReachError("invalid_definition", f"{name} must be in both `params` and `parameters`.{hint}")
+            self.parameters = {"properties": {name: {} for name in names}, "additionalProperties": False}
+
+    async def run(self, call: Invocation) -> Any:
+        response = await self._server.send(self._request(call), call, self._max_bytes, self._timeout)
+        if not 200 <= response.status < 300:
+            raise status_error(response, call.scrubber)
+        if len(response.body) > _PARSED_IN_PLACE:
+            return await asyncio.to_thread(result_of, response.body, call.scrubber)
+        return result_of(response.body, call.scrubber)
+
+    def preview(self, call: Invocation) -> dict[str, Any]:
+        return self._server.preview(self._request(call), call)
+
+    def _request(self, call: Invocation) -> HttpRequest:
+        arguments = call.arguments
+        if self._params is None:
+            values = [_value(arguments, self._schema)] if arguments else []
+        else:
+            schemas = {name: _part(self._schema, "properties", name) for name in self._params}
+            given = {name: schema["default"] for name, schema in schemas.items() if "default" in schema} | arguments
+            names = list(self._params)
+            while names and names[-1] not in given:
+                names.pop()
+            values = [_value(given.get(name), schemas[name]) for name in names]
+        body = f"{self._head}{''.join(f'<param>{value}</param>' for value in values)}</params></methodCall>"
+        return HttpRequest("POST", self._url.fill(arguments, {}), {"Content-Type": "text/xml"}, body.encode())
+
+
+def _part(schema: Any, *path: str) -> dict[str, Any]:
+    for step in path:
+        schema = schema.get(step) if isinstance(schema, dict) else None
+    return schema if isinstance(schema, dict) else {}
+
+
+def _value(value: Any, schema: dict[str, Any]) -> str:
+    """The standard library's writer has no 64-bit integers, loses carriage returns, and knows no schema."""
+    if value is None:
+        return "<value><nil/></value>"
+    if isinstance(value, bool):
+        tag, text = "boolean", str(int(value))
+    elif isinstance(value, int) and schema.get("type") != "number":
+        if not -(2**63) <= value < 2**63:
+            raise refused_argument("XML-RPC's integers have at most 64 bits; send more as text.")
+        tag, text = "int" if -(2**31) <= value < 2**31 else "i8", str(value)
+    elif isinstance(value, int | float):
+        tag, text = "double", format(Decimal(repr(value)), "f")
+    elif isinstance(value, str):
+        tag, text = (
+            ("dateTime.iso8601", _moment(value)) if schema.get("format") == "date-time" else ("string", _text(value))
+        )
+    elif isinstance(value, list):
+        tag, text = "array", f"<data>{''.join(_value(item, _part(schema, 'items')) for item in value)}</data>"
+    elif (data := given_bytes(value)) is not None:
+        tag, text = "base64", base64.b64encode(data).decode()
+    else:
+        members = ((_text(name), _value(item, _part(schema, "properties", name))) for name, item in value.items())
+        tag, text = "struct", "".join(f"<member><name>{name}</name>{item}</member>" for name, item in members)
+    return f"<value><{tag}>{text}</{tag}></value>"
+
+
+def _text(text: str) -> str:
+    if _NOT_IN_XML.search(text):
+        raise refused_argument('XML cannot carry control characters; send such text as {"base64": ...}.')
+    return escape(text, {"\r": "&#13;"})
+
+
+def _moment(text: str) -> str:
+    """XML-RPC has no time zones, so a moment is sent in UTC."""
+    try:
+        return DateTime(datetime.fromisoformat(text.upper()).utctimetuple()).value
+    except (ValueError, OverflowError):
+        raise refused_argument("A date-time is out of the range that XML-RPC can carry.") from None
+
+
+class _Reply(Unmarshaller):
+    _depth = 0
+
+    def start(self, tag: str, attrs: dict[str, str]) -> None:
+        self._depth += 1
+        if self._depth > 3 * MAX_DEPTH + 6:  # A level of JSON is three of XML.
+            raise ReachError("output_too_large", too_deep("The output").message)
+        super().start(tag, attrs)
+
+    def end(self, tag: str) -> None:
+        self._depth -= 1
+        super().end(tag)
+
+    def end_date(self, data: str) -> None:
+        self.end_string(_COMPACT_DATE.sub(r"\1-\2-\3T", data.strip()))
+
+    dispatch = Unmarshaller.dispatch | {"dateTime.iso8601": end_date}  # type: ignore[assignment]
+
+
+def _refuse_doctype(*_: Any) -> None:
+    raise ValueError("it has a DOCTYPE, in which entities could be declared")
+
+
+def result_of(body: bytes, scrubber: Scrubber) -> Any:
+    reply, parser = _Reply(use_builtin_types=True), expat.ParserCreate()
+    reply.xml(None, None)  # type: ignore[arg-type]  # Expat has already decoded the text.
+    parser.buffer_text = True
+    parser.StartDoctypeDeclHandler = _refuse_doctype
+    parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = (
+        reply.start,
+        reply.end,
+        reply.data,
+    )
+    try:
+        parser.Parse(body.lstrip(), True)
+        values = reply.close()
+        return faithful(values[0] if len(values) == 1 else values or None, scrubber.scrub_bytes)
+    except Fault as fault:
+        said = faithful({"faultCode": fault.faultCode, "faultString": fault.faultString}, scrubber.scrub_bytes)
+        raise ReachError("upstream_error", "The upstream answered with a fault.", detail=said) from None
+    except (expat.ExpatError, Error, ValueError, TypeError, LookupError, ArithmeticError) as error:
+        # It answered, but whether the method ran cannot be told from this.
+        message = "The upstream's answer is not valid XML-RPC."
+        raise ReachError("upstream_error", message, effect=Effect.UNKNOWN, detail=str(error)) from None
