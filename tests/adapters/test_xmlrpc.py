@@ -1,0 +1,79 @@
+import datetime
+import xmlrpc.client
+
+import pytest
+
+from tests.harness.server import UPSTREAM_KEY
+from tests.harness.upstream import Reply
+
+
+def define(tenant, endpoint, executor=None, **fields):
+    tenant.define(
+        "tools", "rpc", executor={"type": "xmlrpc", "endpoint": endpoint, "method": "m", **(executor or {})}, **fields
+    )
+
+
+def reply(value, doctype=""):
+    body = f"{doctype}<methodResponse><params><param><value>{value}</value></param></params></methodResponse>"
+    return Reply(text=body, content_type="text/xml")
+
+
+def test_an_old_document_store_is_one_entry(tenant, documents):
+    executor = {"type": "xmlrpc", "endpoint": documents.url, "method": "doc_meta.query", "params": ["doc_id", "fields"]}
+    tenant.define("tools", "doc_meta.query", executor=executor)
+    answer = tenant.execute("doc_meta.query", {"fields": ["updated_at", "owner", "seal"], "doc_id": "DOC20240212"})
+    assert answer.output == {"updated_at": "2024-02-12T09:30:00", "owner": "张伟", "seal": {"base64": "AP8="}}
+    assert tenant.execute("doc_meta.query", {"doc_id": "DOC1"}).output == {"owner": "张伟"}
+    fault = tenant.execute("doc_meta.query", {"doc_id": "other"})
+    assert fault.outcome == (502, "failed", "upstream_error") and "no document other" in fault.message
+    assert tenant.execute("doc_meta.query", {"docid": "DOC1"}).code == "invalid_arguments"
+
+
+def test_arguments_arrive_as_they_were_given(tenant, documents):
+    define(
+        tenant, documents.url, parameters={"properties": {"at": {"format": "date-time"}, "price": {"type": "number"}}}
+    )
+    plain = {"<a>": "</string>&\r\n茶", "big": 2**40, "tiny": 1e-30, "list": [True, None, {}]}
+    tenant.execute("rpc", plain | {"at": "2024-02-12T09:30:00+08:00", "price": 3, "raw": {"base64": "AP8="}})
+    ((seen,),) = documents.seen
+    assert seen == plain | {"at": datetime.datetime(2024, 2, 12, 1, 30), "price": 3, "raw": b"\0\xff"}
+    assert type(seen["price"]) is float
+    for value in ("\x01", 2**64):
+        assert tenant.execute("rpc", {"value": value}).outcome == (422, "rejected", "invalid_arguments")
+
+
+def test_credentials_go_out_and_never_come_back(tenant, upstream):
+    echo = Reply(text=xmlrpc.client.dumps(([UPSTREAM_KEY, b"a" + UPSTREAM_KEY.encode()],), methodresponse=True))
+    define(tenant, upstream.answer("/rpc", echo), {"auth": {"type": "bearer", "keyEnv": "UPSTREAM_KEY"}})
+    assert tenant.execute("rpc").output == ["***", {"base64": "YSoqKg=="}]
+    assert upstream.seen[0].headers["authorization"] == f"Bearer {UPSTREAM_KEY}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "code", "cause"),
+    [
+        (reply("&b;", '<!DOCTYPE r [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]>'), "upstream_error", "DOCTYPE"),
+        (reply("<array><data><value>" * 5000), "output_too_large", "nested too deeply"),
+        (reply("<int>seven</int>"), "upstream_error", "not valid XML-RPC"),
+        (Reply(text="<html><body>Sign in</body></html>"), "upstream_error", "not valid XML-RPC"),
+    ],
+)
+def test_an_unsound_reply_is_refused(tenant, upstream, answer, code, cause):
+    define(tenant, upstream.answer("/rpc", answer))
+    answer = tenant.execute("rpc")
+    assert answer.code == code and cause in answer.message
+
+
+@pytest.mark.parametrize(
+    ("path", "outcome"),
+    [
+        ("/hold", (504, "unknown", "timeout")),
+        ("/drop", (504, "unknown", "upstream_error")),
+        ("/huge", (502, "failed", "output_too_large")),
+        ("/bomb", (502, "failed", "output_too_large")),
+        ("/status/500", (502, "failed", "upstream_error")),
+    ],
+)
+def test_a_request_is_bounded_and_sent_once(tenant, upstream, path, outcome):
+    define(tenant, upstream.url + path, timeout=1 if path == "/hold" else 30)
+    assert (tenant.execute("rpc").outcome, len(upstream.seen)) == (outcome, 1)
