@@ -330,9 +330,9 @@ def test_pools_are_bounded_and_per_tenant_and_hold_no_transaction(pg, embedded_s
 def test_slow_tools_hold_no_transaction_in_the_servers_own_database(cluster_server, postgres):
     tenant = cluster_server.tenant(max_concurrent=40)
     pg = PostgresShop(tenant, postgres)
-    pg.tool("slow", pg.slow, {"max_connections": 30}, idempotent=False, timeout=90)
+    pg.tool("slow", "SELECT pg_sleep(:seconds)", {"max_connections": 30}, idempotent=False, timeout=90)
     pg.tool("quick", "SELECT 1")
-    calls = [tenant.execute("slow", wait=0).audit_id for _ in range(24)]
+    calls = [tenant.execute("slow", {"seconds": 80 + n}, wait=0).audit_id for n in range(24)]
     until(lambda: len(pg.busy()) == 24, 60)
     own = cluster_server.environment["AGENT_REACH_DATABASE_URL"].rpartition("/")[2]
     until(lambda: pg.run(f"SELECT count(xact_start) FROM pg_stat_activity WHERE datname = '{own}'") == 0)
