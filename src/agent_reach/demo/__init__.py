@@ -1,0 +1,1 @@
+"""`agent-reach demo`: four agents answer a question about a few documents, with no model behind them."""
