@@ -122,10 +122,26 @@ async def running(
         if live.shared:
             duties.every(HELD_FOR / 3, slots.renew, "renewing slots")
         yield Node(
-            settings, clock, catalog, Editor(catalog, sources), Credentials(catalog, vault, clock), identities,
-            sessions, pipeline, control, jobs, runner.executions, sources, slots, upstreams, registry, router,
-            exchange, finder,
-        )  # fmt: skip
+            settings=settings,
+            clock=clock,
+            catalog=catalog,
+            editor=Editor(catalog, sources),
+            credentials=Credentials(catalog, vault, clock),
+            sources=sources,
+            finder=finder,
+            identities=identities,
+            sessions=sessions,
+            pipeline=pipeline,
+            control=control,
+            jobs=jobs,
+            timers=timers,
+            executions=runner.executions,
+            slots=slots,
+            upstreams=upstreams,
+            registry=registry,
+            router=router,
+            exchange=exchange,
+        )
 
 
 async def _drain(runner: Runner, identities: Identities) -> None:

@@ -59,7 +59,10 @@ class World:
             await steps()
             heir = self.root / str(self.lives + 1)
             heir.mkdir()
-            with closing(sqlite3.connect(self.data / "agent-reach.db")) as old, closing(sqlite3.connect(heir / "agent-reach.db")) as new:
+            with (
+                closing(sqlite3.connect(self.data / "agent-reach.db")) as old,
+                closing(sqlite3.connect(heir / "agent-reach.db")) as new,
+            ):
                 old.backup(new)
             self.lives += 1
             for task in asyncio.all_tasks() - before:
@@ -133,7 +136,11 @@ class World:
         """Slow is not dead: whatever is renewed in time is still running long after its first lease."""
         await self.register()
         unwanted = await self.node.exchange.heartbeat(self.instance, Heartbeat(working=list(self.holding)))
-        kept = [attempt for attempt, one in self.holding.items() if attempt not in unwanted and one.deadline > self.now + 100]
+        kept = [
+            attempt
+            for attempt, one in self.holding.items()
+            if attempt not in unwanted and one.deadline > self.now + 100
+        ]
         for _ in range(8):
             self.now += 8
             await self.node.exchange.heartbeat(self.instance, Heartbeat(working=kept))
@@ -184,10 +191,14 @@ async def test_the_promises_hold_through_crashes_and_clock_jumps(seed, tmp_path,
     ledger = world.ledger
     assert (len(world.effects) > 0, world.unrecorded_effects) == (True, []), "promise 7"
     assert max(world.effects.values()) == 1, "promise 8"
-    assert all(count == 1 for audit_id, count in world.starts.items() if ledger[audit_id].target == "unsafe"), "promise 8"
+    assert all(count == 1 for audit_id, count in world.starts.items() if ledger[audit_id].target == "unsafe"), (
+        "promise 8"
+    )
     for audit_id in world.effects:
         call = ledger[audit_id]
-        assert call.status in ("succeeded", "unknown", "cancelled") or "HTTP 503" in call.error.message, "unknown is not failed"
+        assert call.status in ("succeeded", "unknown", "cancelled") or "HTTP 503" in call.error.message, (
+            "unknown is not failed"
+        )
     assert world.told.keys() <= ledger.keys() and all(call.finished for call in ledger.values()), "promise 9"
     for call in ledger.values():
         world.tell(call)

@@ -7,6 +7,7 @@ from agent_reach.catalog.credentials import Credentials
 from agent_reach.catalog.editing import Editor
 from agent_reach.catalog.sources import Sources
 from agent_reach.live.jobs import Clock, Jobs
+from agent_reach.live.timers import Timers
 from agent_reach.mesh.exchange import Exchange
 from agent_reach.mesh.registry import Registry
 from agent_reach.mesh.router import Router
@@ -41,4 +42,5 @@ class Node:
     router: Router
     exchange: Exchange
     finder: Finder
+    timers: Timers
     stopping: bool = False
