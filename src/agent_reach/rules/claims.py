@@ -46,8 +46,8 @@ def upstream_key(job: Job) -> str | None:
     return None if job.idempotent else job.call.audit_id
 
 
-def claim_writes(job: Job, claims: Claims, now: float) -> list[Write]:
-    """What must commit together with this state of the job."""
+def claim_writes(job: Job, claims: Claims, now: float, *, starting: bool = True) -> list[Write]:
+    """What must commit together with this state of the job. `starting` is False once its attempt is under way."""
     call = job.call
     holder = encode((call.audit_id, claims.fingerprint)).decode()
     writes: list[Write] = []
@@ -60,7 +60,7 @@ def claim_writes(job: Job, claims: Claims, now: float) -> list[Write]:
             writes.append(Put(claims.business, holder, ABSENT, job.deadline + claims.window))
     if not call.finished:
         # A tool call looks again as it starts: its twin may have ended unknown while this one was queued.
-        if claims.repeat and (job.version == 0 or (job.route is None and call.status == "running")):
+        if claims.repeat and (job.version == 0 or (starting and job.route is None and call.status == "running")):
             writes.append(Check(claims.repeat))
         return writes
     if job.version == 0:
