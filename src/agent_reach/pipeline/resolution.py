@@ -32,8 +32,6 @@ def resolve_name(space: Space, who: Identity, name: str) -> Target:
 
 
 def resolve_route(space: Space, who: Identity, route: Route) -> tuple[Destination, Route]:
-    if route.intent is not None:
-        raise ReachError("invalid_request", "Routing by `intent` is not available. Give `abilities` or `dest_agent`.")
     key = (route.dest_agent, route.abilities)
     destination: Destination | None = space.routes.get(key)
     if destination is None:
@@ -43,6 +41,22 @@ def resolve_route(space: Space, who: Identity, route: Route) -> tuple[Destinatio
     if destination.abilities != route.abilities:
         route = replace(route, abilities=destination.abilities)
     return destination, route
+
+
+def reachable_abilities(space: Space, who: Identity, agent: str | None) -> dict[Target, str | None]:
+    """What an intent may choose from, each with the agent that a message must name to be granted, if any."""
+    reachable: dict[Target, str | None] = {}
+    for target in space.targets.values():
+        if isinstance(target, AbilityTarget):
+            servers = [
+                name for name, one in space.agents.items() if agent in (None, name) and one.may_serve(target.gate)
+            ]
+            servers.sort(key=lambda name: (name not in target.offered, name))
+            for name in (agent, *servers) if servers else ():
+                if space.directory.denial(who, target.gate, name) is None:
+                    reachable[target] = name
+                    break
+    return reachable
 
 
 def _destination(space: Space, who: Identity, agent: str | None, abilities: tuple[str, ...]) -> Destination:

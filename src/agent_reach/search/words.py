@@ -11,6 +11,7 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0002fa1f"
 _RUNS = re.compile(rf"([{_UNSPACED}]+)|([^\W\d_{_UNSPACED}]+)|(\d+)")
 _HUMPS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ISE = re.compile(r"(?<=.{4})is(?=(?:e[dsr]?|ers|ing|ations?)$)")
+_NEIGHBOURS = re.compile(r"\b([a-z]{1,20})[ -](?=([a-z]{2,20})\b)")
 _SENTENCE_END = re.compile(r"[.!?;]\s+|[。！？；\n]")
 _STOP_TEXT = """
     a about after again all also am an and any are as at be because been before being both but by can could d did
@@ -40,8 +41,19 @@ def sentences(text: str) -> list[str]:
     return _SENTENCE_END.split(text)
 
 
-def is_unspaced(term: str) -> bool:
-    return term[0] >= "\u3040"
+def joined(text: str) -> list[str]:
+    """Neighbouring words as one term, since `log in` and `time zone` are `login` and `timezone` elsewhere."""
+    return list(dict.fromkeys(stem for pair in _NEIGHBOURS.findall(text.lower()) for stem in _stems("".join(pair))))
+
+
+def is_pair(term: str) -> bool:
+    return len(term) == 2 and term[0] >= "\u3040"
+
+
+def whole_words(text: str) -> list[str]:
+    """The terms that could be words: no number, no lone character, and no pair with a stop word in it."""
+    found = (term for term in terms(text) if len(term) > 1 and not term.isdigit())
+    return [term for term in found if not is_pair(term) or _STOP_WORDS.isdisjoint(term)]
 
 
 @lru_cache(maxsize=65536)
@@ -53,3 +65,9 @@ def _stems(letters: str) -> tuple[str, ...]:
     # Snowball keeps apart summarise, summarize and summary; and analyse, analyze and analysis.
     stems = [stemmer.stemWord(_ISE.sub("iz", word).replace("yz", "ys")) for word in words if word not in _STOP_WORDS]
     return tuple(stem.removesuffix("i") if len(stem) > 4 else stem for stem in stems)
+
+
+LIGHT = frozenset(
+    terms("get give make show find write check run perform provide produce create generate tell try use look 一下 生成")
+) - set("一下生成")
+"""Verbs that ask for anything at all: "make a chart" is about charts."""

@@ -1,0 +1,1 @@
+"""Servers that speak the OpenAI API: chat completions, and embeddings for search."""

@@ -1,0 +1,103 @@
+"""Answering as the OpenAI API does: one JSON body, or server-sent events."""
+
+from typing import Any
+
+from agent_reach.adapters.models.streams import ChunkRelay
+from agent_reach.doors.asgi import Headers, Http, json_headers
+from agent_reach.model.calls import Call, Request
+from agent_reach.model.errors import Problem, refusal_status
+from agent_reach.model.wire import encode
+from agent_reach.rules.completions import Json
+
+_EVENTS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+_PASSED_ON = ("invalid_request", "rate_limited")  # A client treats these as it would from the upstream itself.
+
+
+def error_body(problem: Problem, status: int) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": problem.message, "type": kind, "param": None, "code": problem.code}}
+
+
+class Answer:
+    """One body, sent once the call is on record."""
+
+    relay: ChunkRelay | None = None
+    first: Request | None = None  # Its audit id goes out as `x-request-id`.
+    may_retry = True
+
+    def __init__(self, http: Http) -> None:
+        self._http = http
+
+    async def finish(self, completion: Json) -> None:
+        await self._http.respond(200, encode(completion), self._headers(json_headers(None)))
+
+    async def fail(self, call: Call) -> None:
+        problem = call.error or Problem("conflict", "A request with this idempotency key is still running.", True)
+        passed_on = problem.code in _PASSED_ON or call.error is None
+        await self.refuse(problem, refusal_status(problem.code) if passed_on else call.http_status, call.retry_after)
+
+    async def refuse(self, problem: Problem, status: int, retry_after: float | None) -> None:
+        # OpenAI's clients obey this, and would otherwise retry every 409, 429 and 5xx.
+        retry = (b"x-should-retry", b"true" if problem.retryable and self.may_retry else b"false")
+        headers = self._headers((*json_headers(retry_after), retry))
+        await self._http.respond(status, encode(error_body(problem, status)), headers)
+
+    def _headers(self, headers: Headers) -> list[tuple[bytes, bytes]]:
+        audit_id = self.first.audit_id if self.first else None
+        return [*headers, *([(b"x-request-id", audit_id.encode())] if audit_id else ())]
+
+
+class StreamedAnswer(Answer, ChunkRelay):
+    """Text goes out as it comes. The reason for finishing and the token counts wait until the call is on record."""
+
+    def __init__(self, http: Http, *, with_usage: bool, with_tool_calls: bool) -> None:
+        super().__init__(http)
+        self.relay = self
+        self._with_usage = with_usage
+        self._hidden = () if with_tool_calls else ("tool_calls",)
+        self._head: Json = {}
+        self._relayed: set[Any] = set()  # The ids of the completions whose chunks have gone out.
+
+    async def chunk(self, chunk: Json) -> None:
+        self._relayed.add(chunk.get("id") or None)
+        choices = []
+        for choice in chunk["choices"]:
+            delta = {key: value for key, value in choice["delta"].items() if key not in self._hidden}
+            if any(delta.values()):
+                choices.append({**choice, "delta": delta, "finish_reason": None})
+        if choices:
+            await self._send(chunk, {"choices": choices})
+
+    async def finish(self, completion: Json) -> None:
+        choices = [{"index": index, **choice} for index, choice in enumerate(completion["choices"])]
+        if (completion.get("id") or None) not in self._relayed:  # It came whole, or is the answer to an earlier twin.
+            whole = [{"index": choice["index"], "delta": _as_delta(choice["message"])} for choice in choices]
+            await self.chunk({**completion, "choices": whole})
+        ends = [{"index": one["index"], "delta": {}, "finish_reason": one.get("finish_reason")} for one in choices]
+        report = {"tool_loop": completion["tool_loop"]} if "tool_loop" in completion else {}
+        await self._send(completion, {"choices": ends, **report})
+        if self._with_usage and completion.get("usage"):
+            await self._send(completion, {"choices": [], "usage": completion["usage"]})
+        await self._event(b"[DONE]", more=False)
+
+    async def refuse(self, problem: Problem, status: int, retry_after: float | None) -> None:
+        if not self._http.answered:
+            return await super().refuse(problem, status, retry_after)
+        return await self._event(encode(error_body(problem, status)), more=False)
+
+    async def _send(self, source: Json, fields: Json) -> None:
+        # To the client a stream is one completion, however many steps of a tool loop it takes.
+        self._head = self._head or {"id": source.get("id"), "object": "chat.completion.chunk"}
+        others = {key: value for key, value in source.items() if key not in ("usage", "tool_loop")}
+        await self._event(encode(others | self._head | fields), more=True)
+
+    async def _event(self, data: bytes, *, more: bool) -> None:
+        if not self._http.answered:
+            self._http.answered = True
+            await self._http.send({"type": "http.response.start", "status": 200, "headers": self._headers(_EVENTS)})
+        await self._http.send({"type": "http.response.body", "body": b"data: %s\n\n" % data, "more_body": more})
+
+
+def _as_delta(message: Json) -> Json:
+    calls = [{**call, "index": index} for index, call in enumerate(message.get("tool_calls") or ())]
+    return message | ({"tool_calls": calls} if calls else {})
