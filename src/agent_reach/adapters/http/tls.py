@@ -21,6 +21,7 @@ class Tls(Shape):
 
     ca: str | None = None
     ca_file: HostPath | None = None
+    public_too: bool = False  # Trust the system's authorities beside this one.
     cert: str | None = None
     cert_file: HostPath | None = None
     key_file: HostPath | None = None
@@ -42,7 +43,7 @@ class Trust(Struct, frozen=True):
     ca: str = ""
     cert: str = ""
     key: str = ""
-    public_too: bool = False  # Trust the system's authorities beside `ca`.
+    public_too: bool = False
 
 
 def trust_for(tls: Tls | None, access: Access, origin: str) -> Trust | None:
@@ -56,7 +57,7 @@ def trust_for(tls: Tls | None, access: Access, origin: str) -> Trust | None:
     ca, cert = tls.ca or read(tls.ca_file), tls.cert or read(tls.cert_file)
     if (tls.ca_file and not ca) or (tls.cert_file and not cert):
         raise ReachError("invalid_definition", "tls: a certificate file is empty")
-    return Trust(ca, cert, key)
+    return Trust(ca, cert, key, tls.public_too)
 
 
 @lru_cache(maxsize=256)

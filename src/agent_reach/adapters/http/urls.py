@@ -11,7 +11,7 @@ from agent_reach.adapters.access import Access, origin_of
 from agent_reach.model.errors import Effect, ReachError
 from agent_reach.model.wire import encode
 
-_PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
+PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 _DOT_SEGMENT = re.compile(r"(?:^|[/\\])\.\.?(?:$|[/\\;])")
 _AS_WRITTEN = "/%:@!$&'()*+,;=?~"
 
@@ -37,9 +37,13 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else encode(value).decode()
 
 
+def leaves_its_place(path: str) -> bool:
+    return _DOT_SEGMENT.search(path) is not None
+
+
 def path_segment(name: str, text: str) -> str:
     """Some servers decode `%2F` before they resolve `..`, so escaping alone would not keep a value in its place."""
-    if not text or _DOT_SEGMENT.search(text):
+    if not text or leaves_its_place(text):
         raise refused_argument(f"{name}: it fills one segment of a URL, so it may not be empty or hold `.` or `..`.")
     return quote(text, safe="")
 
@@ -62,8 +66,8 @@ class UrlTemplate:
     def __init__(self, template: str, origin: str, fixed_query: Mapping[str, str]) -> None:
         parts = urlsplit(template.strip())
         self._origin = origin
-        self._path = _split(parts.path)
-        self._query = _split("&".join(filter(None, (parts.query, *query_pairs(fixed_query.items())))))
+        self._path = split_template(parts.path)
+        self._query = split_template("&".join(filter(None, (parts.query, *query_pairs(fixed_query.items())))))
         self.names = frozenset((*self._path[1::2], *self._query[1::2]))
         self._fixed = frozenset(name.lower() for name, _ in (*parse_qsl(parts.query, True), *fixed_query.items()))
 
@@ -83,7 +87,7 @@ class UrlTemplate:
         return URL(f"{self._origin}{''.join(path)}{'?' if pairs else ''}{pairs}", encoded=True)
 
 
-def _split(text: str) -> list[str]:
+def split_template(text: str) -> list[str]:
     """Escaped literal text at the even positions, and argument names at the odd ones."""
-    pieces = _PLACEHOLDER.split(text)
+    pieces = PLACEHOLDER.split(text)
     return [piece if index % 2 else quote(piece, safe=_AS_WRITTEN) for index, piece in enumerate(pieces)]

@@ -1,0 +1,1 @@
+"""OpenAPI documents as sources: each operation becomes a tool."""

@@ -1,0 +1,94 @@
+"""Choosing how an operation's body travels, and the schema of what the caller gives for it."""
+
+from agent_reach.adapters.http.issuers import FORM
+from agent_reach.adapters.openapi.documents import unusable
+from agent_reach.adapters.openapi.plans import Body, Part
+from agent_reach.adapters.openapi.schemas import Json, Schemas, types_of
+
+_FILE: Json = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "base64": {"type": "string"},
+        "filename": {"type": "string"},
+        "content_type": {"type": "string"},
+    },
+    "additionalProperties": False,
+    "oneOf": [{"required": ["text"]}, {"required": ["base64"]}],
+}
+_PREFERRED = ("json", "form", "multipart", "file", "text")
+
+
+def read_body(source: Json, schemas: Schemas) -> tuple[Body, Json] | None:
+    """An upload is preferred where there is a choice, since no other form can carry one; after that, JSON."""
+    required = source.get("required") is True
+    choices = [_choice(name, media or {}, required, schemas) for name, media in (source.get("content") or {}).items()]
+    if not choices:
+        return None
+    body, schema = min(
+        choices,
+        key=lambda choice: (
+            not any(part.file for part in choice[0].parts.values()),
+            _PREFERRED.index(choice[0].kind),
+            choice[0].media_type != "application/json",
+        ),
+    )
+    if not body.media_type.isprintable():
+        raise unusable("its body's media type holds a control character")
+    return body, ({"description": str(source["description"])} if source.get("description") else {}) | schema
+
+
+def _choice(media_type: str, media: Json, required: bool, schemas: Schemas) -> tuple[Body, Json]:
+    bare = media_type.partition(";")[0].strip().lower()
+    schema = schemas.unwrapped(schemas.convert(media.get("schema")))
+    binary, text = schema.get("format") == "binary", types_of(schema) == ["string"]
+    if not binary and (bare.endswith(("/json", "+json")) or (bare in ("*/*", "application/*") and schema)):
+        return Body("json", "application/json" if "*" in bare else media_type, required=required), schema
+    if (bare == FORM or bare.startswith("multipart/")) and not text and "array" not in types_of(schema):
+        parts = {name: _part(one or {}) for name, one in (media.get("encoding") or {}).items()}
+        schema = {"type": "object"} | schema
+        if bare == FORM:
+            return Body("form", FORM, required=required, parts=parts), schema
+        schema = _with_file_fields(schema, parts, schemas, 0)
+        return Body("multipart", bare.replace("*", "form-data"), required=required, parts=parts), schema
+    if not binary and "*" not in bare and (bare.startswith("text/") or bare.endswith(("xml", "yaml", FORM))):
+        described = {"type": "string", "description": f"The body, written out as {bare}."}
+        return Body("text", media_type, required=required), schema if text else described
+    return Body("file", media_type, required=required), _file(schema)
+
+
+def _part(encoding: Json) -> Part:
+    style = encoding.get("style", "form" if "explode" in encoding else None)
+    content_type = str(encoding.get("contentType", "")).partition(",")[0].strip()
+    usable = content_type and content_type.isprintable() and "*" not in content_type
+    return Part(style, bool(encoding.get("explode", style in (None, "form"))), content_type if usable else None)
+
+
+def _with_file_fields(schema: Json, parts: dict[str, Part], schemas: Schemas, depth: int) -> Json:
+    """Notes in `parts` which fields take files."""
+    schema = dict(schemas.unwrapped(schema))
+    for name, field in schema.get("properties", {}).items():
+        if (changed := _with_files(field, schemas, 0)) is not None:
+            schema["properties"] = schema["properties"] | {name: changed}
+            parts[name] = Part(content_type=parts.get(name, Part()).content_type, file=True)
+    for key in ("anyOf", "allOf"):
+        if key in schema and depth < 3:
+            schema[key] = [_with_file_fields(one, parts, schemas, depth + 1) for one in schema[key]]
+    return schema
+
+
+def _with_files(schema: Json, schemas: Schemas, depth: int) -> Json | None:
+    """The schema with a file in place of each binary string, or None if it has none."""
+    schema = schemas.unwrapped(schema)
+    if schema.get("format") == "binary":
+        return _file(schema)
+    if depth > 3:
+        return None
+    if schema.get("items") and (items := _with_files(schema["items"], schemas, depth + 1)):
+        return schema | {"items": items}
+    choices = [(_with_files(one, schemas, depth + 1), one) for one in schema.get("anyOf", ())]
+    return schema | {"anyOf": [new or old for new, old in choices]} if any(new for new, _ in choices) else None
+
+
+def _file(schema: Json) -> Json:
+    return _FILE | {"description": f"A file: give `text` or `base64`. {schema.get('description', '')}".strip()}

@@ -1,0 +1,89 @@
+"""Calling one operation, by its plan."""
+
+from collections.abc import Collection
+from typing import Any
+from uuid import NAMESPACE_URL, uuid5
+
+from yarl import URL
+
+from agent_reach.adapters.contract import Executor, Invocation
+from agent_reach.adapters.http.responses import output_of
+from agent_reach.adapters.http.transport import HttpRequest, connect_timeout
+from agent_reach.adapters.http.upstream import HttpUpstream
+from agent_reach.adapters.http.urls import query_pairs, refused_argument, split_template
+from agent_reach.adapters.openapi.payloads import payload
+from agent_reach.adapters.openapi.plans import Plan
+from agent_reach.adapters.openapi.styles import escaped, in_header, in_path, pairs
+from agent_reach.model.errors import Effect, ReachError
+from agent_reach.model.tools import Tool
+
+
+class OperationExecutor(Executor):
+    def __init__(
+        self, tool: Tool, plan: Plan, server: HttpUpstream, base: URL, supplied: Collection[tuple[str, str]]
+    ) -> None:
+        self.upstream = server.origin
+        self._plan = plan
+        self._server = server
+        self._max_bytes = tool.max_output_bytes
+        self._timeout = connect_timeout(tool.timeout)
+        self._template = split_template(base.raw_path.rstrip("/") + plan.path)
+        self._separator = "&" if "?" in plan.path else "?"
+        self._query = [*filter(None, [base.raw_query_string]), *query_pairs(server.fixed_query.items())]
+        self._in_path = {one.name: (argument, one) for argument, one in plan.parameters.items() if one.place == "path"}
+        self._others = [(argument, one) for argument, one in plan.parameters.items() if one.place != "path"]
+        fixed = [*base.query, *(pair.partition("=")[0] for pair in plan.path.partition("?")[2].split("&"))]
+        self._fixed = {*supplied, *(("query", name.lower()) for name in fixed)}
+
+    async def run(self, call: Invocation) -> Any:
+        response = await self._server.send(self._request(call), call, self._max_bytes, self._timeout)
+        return output_of(response, call.scrubber)
+
+    def preview(self, call: Invocation) -> dict[str, Any]:
+        return self._server.preview(self._request(call), call)
+
+    def _request(self, call: Invocation) -> HttpRequest:
+        plan, arguments = self._plan, call.arguments
+        path, query, cookies = self._template[:], self._query[:], list[str]()
+        headers, data = {"Accept": plan.accept}, None
+        for index in range(1, len(path), 2):
+            argument, parameter = self._in_path[path[index]]
+            path[index] = in_path(parameter, arguments.get(argument))
+        for argument, one in self._others:
+            if (value := arguments.get(argument)) is None:
+                continue
+            if one.place == "header":
+                headers[one.name.title()] = in_header(one, value)
+                continue
+            for name, text in pairs(one.name, value, one.style, one.explode, one.reserved):
+                if (one.place, name.lower()) in self._fixed:  # An exploded object chooses its own names.
+                    raise refused_argument(f"{argument}: {name} is set by the tool; leave it out.")
+                (query if one.place == "query" else cookies).append(f"{escaped(name)}={text}")
+        if cookies:
+            headers["Cookie"] = "; ".join(cookies)
+        if (body := plan.body) is not None:
+            if body.argument is None:
+                fields = {name: value for name, value in arguments.items() if name not in plan.parameters}
+                if fields or body.required:
+                    data, headers["Content-Type"] = payload(body, fields)
+            elif body.argument in arguments:
+                data, headers["Content-Type"] = payload(body, arguments[body.argument])
+        if plan.idempotency_header is not None:  # As a UUID, which is the one form that every API takes.
+            headers[plan.idempotency_header.title()] = str(uuid5(NAMESPACE_URL, call.idempotency_key or call.audit_id))
+        url = f"{self.upstream}{''.join(path)}{self._separator if query else ''}{'&'.join(query)}"
+        return HttpRequest(plan.method, URL(url, encoded=True), headers, data)
+
+
+class Unusable(Executor):
+    """A pinned operation that the source's present definition cannot serve."""
+
+    upstream = "openapi:unusable"
+
+    def __init__(self, cause: str) -> None:
+        self._message = f"This tool cannot run until an admin mends its source: {cause}."
+
+    async def run(self, call: Invocation) -> Any:
+        return self.preview(call)
+
+    def preview(self, call: Invocation) -> dict[str, Any]:
+        raise ReachError("misconfigured", self._message, effect=Effect.NONE)

@@ -1,0 +1,245 @@
+"""From a document's operations to tools: a name, a schema for the arguments, and a plan for the request."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent_reach.adapters.http.upstream import OF_THE_CONNECTION
+from agent_reach.adapters.http.urls import PLACEHOLDER, leaves_its_place
+from agent_reach.adapters.openapi import swagger
+from agent_reach.adapters.openapi.bodies import read_body
+from agent_reach.adapters.openapi.compacting import compacted, shortened
+from agent_reach.adapters.openapi.documents import Documents, unusable
+from agent_reach.adapters.openapi.plans import Body, Parameter, Plan, Requirement, Server
+from agent_reach.adapters.openapi.schemas import Json, Schemas, types_of
+from agent_reach.adapters.openapi.security import described
+from agent_reach.adapters.openapi.styles import STYLES
+from agent_reach.adapters.sources import Found
+from agent_reach.model.errors import ReachError
+
+_METHODS = ("get", "head", "options", "post", "put", "patch", "delete", "trace")
+_NOT_FOR_CALLERS = OF_THE_CONNECTION | {"accept", "content-type", "authorization", "proxy-authorization", "cookie"}
+_IDEMPOTENCY_HEADER = re.compile(r".*idempoten(cy|ce)[-_]?(key|token|id)|paypal-request-id", re.IGNORECASE)
+_ARGUMENT = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # What model vendors accept as a name.
+_HEADER = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_SPREADABLE = frozenset({"type", "properties", "required", "additionalProperties", "description", "default", "format"})
+
+Supplied = Callable[[Plan], Collection[tuple[str, str]]]
+"""The parameters that the gateway fills for an operation, by place and lower-case name."""
+
+
+class Operation(Struct):
+    name: str
+    method: str
+    path: str
+    item: Json
+    source: Any
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self.source.get("tags") if isinstance(self.source, dict) else None
+        return [str(tag) for tag in tags] if isinstance(tags, list) else []
+
+
+class Api:
+    def __init__(self, documents: Documents, max_schema_bytes: int) -> None:
+        self._documents = documents
+        self._root = root = documents.root
+        version = str(root.get("openapi") or root.get("swagger") or "") if isinstance(root, dict) else ""
+        if not version:
+            raise unusable("spec: this is not an OpenAPI document: it has no key `openapi` or `swagger`")
+        if not re.match(r"(2(\.0)?|3(\.[01])?)(\.\d+)?($|-)", version) or version.startswith("3.2"):
+            raise unusable(f"spec: version {version[:20]} is not supported; 2.0, 3.0 and 3.1 are")
+        self._swagger = version.startswith("2")
+        self._schemas = Schemas(documents)
+        self._max_schema_bytes = max_schema_bytes
+        self.unreadable: dict[str, str] = {}
+        """Paths that could not be read, and why."""
+        self.operations = _named(list(self._operations()))
+        declared = (root.get("components") or {}).get("securitySchemes") or root.get("securityDefinitions") or {}
+        schemes = {name: documents.resolved(one) for name, one in declared.items()}
+        self.schemes = {name: swagger.scheme(one) if self._swagger else one for name, one in schemes.items()}
+
+    def tool(self, operation: Operation, supplied: Supplied) -> Found:
+        source, method = self._documents.resolved(operation.source), operation.method
+        if method == "TRACE":
+            raise unusable("TRACE would echo the gateway's credentials")
+        path = "/" + operation.path.partition("#")[0].removeprefix("/")
+        if leaves_its_place(path.partition("?")[0]):
+            raise unusable("its path holds `.` or `..`")
+        home = self._home()
+        server = _server(source.get("servers") or operation.item.get("servers")) or home
+        plan = Plan(method, path, home, None if server == home else server, security=self._security(source))
+
+        listed = map(
+            self._documents.resolved, (*(operation.item.get("parameters") or ()), *(source.get("parameters") or ()))
+        )
+        parameters = list({(one["in"], one.get("name")): one for one in listed}.values())
+        request = source.get("requestBody") and self._documents.resolved(source["requestBody"])
+        if self._swagger:
+            parameters, request = swagger.operation(self._root, source, parameters)
+        schema: Json = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
+        plan = self._with_parameters(plan, parameters, supplied(plan), schema)
+        if request and (body := read_body(request, self._schemas)):
+            plan = replace(plan, body=_with_body(*body, schema))
+        if accept := self._accept(source):
+            plan = replace(plan, accept=accept)
+        if not schema["required"]:
+            del schema["required"]
+        return Found(
+            operation.name,
+            _description(operation, source),
+            compacted(schema, self._schemas, self._max_schema_bytes),
+            idempotent=method in ("GET", "HEAD", "OPTIONS"),
+            detail=msgspec.to_builtins(plan),
+        )
+
+    def _operations(self) -> Iterator[Operation]:
+        for path, stated in self._documents.resolved(self._root.get("paths") or {}).items():
+            try:
+                item = {} if path.startswith("x-") else self._documents.resolved(stated or {})
+            except ReachError as error:
+                self.unreadable[path] = error.message
+                continue
+            for method, source in item.items():
+                if method.lower() in _METHODS:
+                    try:
+                        source = self._documents.resolved(source or {})
+                        name = _legal(str(source.get("operationId") or ""))
+                    except ReachError:
+                        name = ""  # Making its tool fails in the same way, and is reported then.
+                    yield Operation(name, method.upper(), path, item, source)
+
+    def _home(self) -> Server:
+        stated = swagger.servers(self._root) if self._swagger else self._root.get("servers")
+        first = self.operations[0]
+        own = first.source.get("servers") if isinstance(first.source, dict) else None
+        return _server(stated or own or first.item.get("servers")) or Server("/")
+
+    def _security(self, source: Json) -> list[Requirement]:
+        stated = source.get("security", self._root.get("security"))
+        if stated is None:  # Many documents declare a scheme and never say where it applies.
+            stated = [{name: []} for name in self.schemes]
+        return [{name: described(self.schemes.get(name, {})) for name in one} for one in stated if one]
+
+    def _with_parameters(
+        self, plan: Plan, parameters: list[Json], supplied: Collection[tuple[str, str]], schema: Json
+    ) -> Plan:
+        in_path = PLACEHOLDER.findall(plan.path)
+        stated = {str(one["name"]) for one in parameters if one["in"] == "path"}
+        for name in (name for name in dict.fromkeys(in_path) if name not in stated):
+            elsewhere = next((one for one in parameters if (one["in"], one["name"]) == ("query", name)), None)
+            parameters = [one for one in parameters if one is not elsewhere]
+            parameters.append((elsewhere or {"schema": {"type": "string"}}) | {"in": "path", "name": name})
+        fixed = {("query", pair.partition("=")[0].lower()) for pair in plan.path.partition("?")[2].split("&")}
+        for one in sorted(parameters, key=lambda one: one["in"] != "path"):
+            name, place = str(one["name"]), one["in"]
+            if place not in STYLES:
+                raise unusable(f"its parameter {name!r} is in {place!r}, which is no place for one")
+            if place in ("header", "cookie") and not _HEADER.fullmatch(name):
+                raise unusable(f"{name!r} cannot be the name of a {place}")
+            if (place, name.lower()) in supplied or (place, name.lower()) in fixed:
+                continue
+            if (place == "path" and name not in in_path) or (place == "header" and name.lower() in _NOT_FOR_CALLERS):
+                continue
+            if place == "header" and _IDEMPOTENCY_HEADER.fullmatch(name):
+                plan = replace(plan, idempotency_header=name)
+                continue
+            style, value = one.get("style") or STYLES[place][0], one.get("schema")
+            if one.get("content"):
+                media_type, media = next(iter(one["content"].items()))
+                style, value = "json" if "json" in media_type else STYLES[place][0], (media or {}).get("schema")
+            elif style not in STYLES[place]:
+                style = STYLES[place][0]
+            argument = _free(_legal(name)[:56] or place, place, schema["properties"])
+            explode = bool(one.get("explode", style == "form"))
+            plan.parameters[argument] = Parameter(name, place, style, explode, one.get("allowReserved") is True)
+            note = {"description": str(one["description"])} if one.get("description") else {}
+            schema["properties"][argument] = self._schemas.convert(value) | note
+            if place == "path" or one.get("required") is True:
+                schema["required"].append(argument)
+        return plan
+
+    def _accept(self, source: Json) -> str | None:
+        """None for JSON, which is the default. Some servers answer only to their own flavour of it."""
+        offered = list(source.get("produces") or self._root.get("produces") or ())
+        for status, response in (source.get("responses") or {}).items():
+            if status.startswith("2") and isinstance(response, dict):
+                offered += response.get("content") or ()
+        flavours = [one for one in offered if "json" in one and one.isprintable()]
+        return None if not flavours or "application/json" in flavours else f"{flavours[0]}, */*;q=0.8"
+
+
+def _with_body(body: Body, value: Json, schema: Json) -> Body:
+    """An object's fields become arguments. Anything else, or a body that would clash, is the argument `body`."""
+    fields, required = value.get("properties", {}), value.get("required", [])
+    spreads = (
+        body.kind != "file"
+        and fields
+        and value.keys() <= _SPREADABLE
+        and types_of(value) in ([], ["object"])
+        and all(_ARGUMENT.fullmatch(name) and name not in schema["properties"] for name in (*fields, *required))
+    )
+    if not spreads:
+        argument = _free("body", "request", schema["properties"])
+        schema["properties"][argument] = value
+        schema["required"] += [argument] if body.required else []
+        return replace(body, argument=argument)
+    fields = fields | {name: {} for name in required if name not in fields}
+    schema["properties"] |= fields
+    schema["additionalProperties"] = value.get("additionalProperties", False)
+    if body.required:
+        schema["required"] += required
+    elif required:
+        needs = {name: [other for other in required if other != name] for name in fields}
+        # Required fields need each other, so naming one of them is enough for the rest.
+        schema["dependentRequired"] = {
+            name: others if name == required[0] else required[:1] for name, others in needs.items() if others
+        }
+        for name in required:
+            note = f"Required in a body. {fields[name].get('description', '')}"
+            schema["properties"][name] = fields[name] | {"description": note}
+    return body
+
+
+def _named(operations: list[Operation]) -> list[Operation]:
+    """Where ids repeat, none keeps the bare id, so that a name never depends on the order of the document."""
+    counts, taken = Counter(one.name for one in operations), set()
+    for one in operations:
+        if not one.name or counts[one.name] > 1:
+            route = _legal(f"{one.method.lower()}/{one.path.replace('{', 'by/').replace('_', '/')}")
+            one.name = f"{one.name}_{route}" if one.name else route
+            while one.name in taken or one.name in counts:
+                one.name += "_"
+        taken.add(one.name)
+    return operations
+
+
+def _legal(name: str) -> str:
+    return name if _ARGUMENT.fullmatch(name) else re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("_")
+
+
+def _free(name: str, place: str, taken: Collection[str]) -> str:
+    candidates = (name, f"{name}_{place}", *(f"{name}_{count}" for count in range(2, len(taken) + 2)))
+    return next(one for one in candidates if one not in taken)
+
+
+def _server(servers: Any) -> Server | None:
+    if not servers:
+        return None
+    variables = servers[0].get("variables") or {}
+    defaults = {name: str(one["default"]) for name, one in variables.items() if one.get("default") is not None}
+    return Server(str(servers[0].get("url") or "/").strip(), defaults)
+
+
+def _description(operation: Operation, source: Json) -> str:
+    summary, text = (str(source.get(key) or "").strip() for key in ("summary", "description"))
+    if summary and not text.startswith(summary.rstrip(".")):
+        text = f"{summary.rstrip('.')}. {text}" if text else summary
+    deprecated = "Deprecated. " if source.get("deprecated") is True else ""
+    return deprecated + shortened(text or f"{operation.method} {operation.path}", 1000)

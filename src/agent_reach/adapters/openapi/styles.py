@@ -1,0 +1,83 @@
+"""A parameter's value as text, in each of OpenAPI's styles. A value is escaped, so it never adds a delimiter."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import quote
+
+from agent_reach.adapters.http.urls import as_text, path_segment, refused_argument
+from agent_reach.adapters.openapi.plans import Parameter
+from agent_reach.model.wire import encode
+
+_DELIMITERS = {"spaceDelimited": " ", "pipeDelimited": "|", "tabDelimited": "\t"}
+STYLES = {
+    "path": ("simple", "label", "matrix", *_DELIMITERS),
+    "query": ("form", "deepObject", *_DELIMITERS),
+    "header": ("simple", *_DELIMITERS),
+    "cookie": ("form",),
+}
+"""By place, the default first."""
+_RESERVED = ":/?@!$'()*,"  # Not `&`, `#`, `;`, `=` or `+`, which would end the value or change it.
+
+
+def escaped(text: str) -> str:
+    return quote(text, safe="")
+
+
+def in_path(parameter: Parameter, value: Any) -> str:
+    style, explode, name = parameter.style, parameter.explode, escaped(parameter.name)
+    if style == "json":
+        value = encode(value).decode()
+    pieces = _pieces(value, explode, lambda text: path_segment(parameter.name, text))
+    if not pieces:
+        raise refused_argument(f"{parameter.name}: it fills one segment of a URL, so it may not be empty.")
+    if style == "label":
+        return "." + ("." if explode else ",").join(pieces)
+    if style != "matrix":
+        return _delimiter(style).join(pieces)
+    if not explode:
+        return f";{name}={','.join(pieces)}"
+    return "".join(f";{piece}" if isinstance(value, dict) else f";{name}={piece}" for piece in pieces)
+
+
+def in_header(parameter: Parameter, value: Any) -> str:
+    if parameter.style == "json":
+        value = encode(value).decode()
+    pieces = _pieces(value, parameter.explode, str)
+    if not all(piece.isprintable() for piece in pieces):
+        raise refused_argument(f"{parameter.name}: it travels in a header, so it may hold no control character.")
+    return _DELIMITERS.get(parameter.style, ",").join(pieces)
+
+
+def pairs(name: str, value: Any, style: str, explode: bool, reserved: bool = False) -> Iterator[tuple[str, str]]:
+    """For a query, a form or cookies: names as they are, with escaped values."""
+    escape = (lambda text: quote(text, safe=_RESERVED)) if reserved else escaped
+    if value is None:
+        return
+    # No style can list objects in one value. APIs that ask for that read a JSON array.
+    listed = not explode and style == "form" and isinstance(value, list) and any(type(one) is dict for one in value)
+    if style == "json" or listed:
+        yield name, escaped(encode(value).decode())
+    elif not isinstance(value, dict | list):
+        yield name, escape(as_text(value))
+    elif style == "deepObject":
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from pairs(f"{name}[{key}]", item, style, explode, reserved)
+    elif not explode:
+        if value:
+            yield name, _delimiter(style).join(_pieces(value, False, escape))
+    elif isinstance(value, list):
+        yield from ((name, escape(as_text(item))) for item in value if item is not None)
+    else:
+        for key, item in value.items():
+            yield from pairs(key, item, "json" if isinstance(item, dict) else "form", True, reserved)
+
+
+def _delimiter(style: str) -> str:
+    return escaped(_DELIMITERS[style]) if style in _DELIMITERS else ","
+
+
+def _pieces(value: Any, explode: bool, escape: Callable[[str], str]) -> list[str]:
+    if not isinstance(value, dict):
+        return [escape(as_text(item)) for item in (value if isinstance(value, list) else [value]) if item is not None]
+    entries = [(escape(key), escape(as_text(item))) for key, item in value.items() if item is not None]
+    return ["=".join(entry) for entry in entries] if explode else [text for entry in entries for text in entry]
