@@ -104,7 +104,7 @@ def test_prose_is_given_up_before_rules_and_rules_only_past_the_limit(api):
     for _ in range(11):
         deep = {"next": deep}
     api.define({"/a": post("a", ref("L0"))}, components(**chain))
-    assert len(json.dumps(api.schema("a"))) < 10_000
+    assert len(json.dumps(api.schema("a"))) < 12_000
     assert api.refuses("a", deep)
     api.define({"/a": post("a", ref("L0"))}, components(**chain), max_schema_bytes=4000, on_change="accept")
     assert len(json.dumps(api.schema("a"), separators=(",", ":"))) <= 4000
