@@ -103,7 +103,7 @@ def test_an_answer_is_a_failure_and_silence_is_unknown(tenant, shop):
 
 
 def test_credentials_travel_over_mutual_tls_on_each_tenants_own_connection(embedded_server, localhost_pem):
-    files = {"ca_file": str(localhost_pem), "cert_file": str(localhost_pem)}
+    files = {"tls": dict.fromkeys(("ca_file", "cert_file", "key_file"), str(localhost_pem))}
     with GrpcShop(pem=localhost_pem) as shop:
         for tenant in (embedded_server.tenant(), embedded_server.tenant()):
             define(tenant, shop, "WhoAmI", files | {"auth": {"type": "bearer", "keyEnv": "UPSTREAM_KEY"}})

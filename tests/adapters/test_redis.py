@@ -110,9 +110,10 @@ def test_the_servers_own_redis_database_is_never_a_tools(cluster_server):
 
 def test_tls_checks_the_name_and_presents_a_certificate(tenant, localhost_pem):
     port, pem = free_port(), str(localhost_pem)
+    tls = {"ca_file": pem, "cert_file": pem, "key_file": pem}
     with Redis("--tls-port", str(port), "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-ca-cert-file", pem):
         for host, status in (("localhost", "succeeded"), ("127.0.0.1", "failed")):
-            executor = {"type": "redis", "url": f"rediss://{host}:{port}", "ca_file": pem, "cert_file": pem}
+            executor = {"type": "redis", "url": f"rediss://{host}:{port}", "tls": tls}
             tenant.define("tools", "kv", executor=executor | {"commands": ["INCR"], "prefix": ""})
             assert tenant.execute("kv", {"args": ["n"]}).status == status
 

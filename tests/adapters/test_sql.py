@@ -383,7 +383,7 @@ def test_postgres_with_a_password_and_a_verified_certificate(tenant, localhost_p
     with postgres:
         pg = PostgresShop(tenant, postgres)
         pg.run(f"ALTER ROLE {pg.role} PASSWORD '{UPSTREAM_KEY}'")
-        by_address, login = pg.place["url"], {"passwordEnv": "UPSTREAM_KEY", "ca_file": str(localhost_pem)}
+        by_address, login = pg.place["url"], {"passwordEnv": "UPSTREAM_KEY", "tls": {"ca_file": str(localhost_pem)}}
         pg.tool("sql", executor={"url": by_address.replace("127.0.0.1", "localhost"), **login})
         assert pg.ask("SELECT :echo::text AS echo", echo=UPSTREAM_KEY).output["rows"] == [{"echo": "***"}]
         assert pg.ask("SELECT repeat('x', 30000000)").code == "output_too_large"

@@ -6,7 +6,6 @@ import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -14,29 +13,22 @@ from pydantic import Field
 from yarl import URL
 
 from agent_reach.adapters.access import Access, origin_of
+from agent_reach.adapters.http.tls import Tls, Trust, context_for
 from agent_reach.model.errors import Effect, ReachError
-from agent_reach.model.shapes import EnvName, HostPath, Name, Shape
+from agent_reach.model.shapes import EnvName, Name, Shape
 from agent_reach.rules.addresses import address_problem
 
 T = TypeVar("T")
 
 
-class TlsFiles(Shape):
-    ca_file: HostPath | None = None
-    cert_file: HostPath | None = None  # A client certificate and its key, in one PEM file.
-
-    def tls_files(self, access: Access) -> tuple[str | None, str | None]:
-        ca, cert = (path and str(access.file(path)) for path in (self.ca_file, self.cert_file))
-        return ca, cert
-
-
-class StoreConfig(TlsFiles):
+class StoreConfig(Shape):
     """A `url` with its password named apart, or a variable that holds the whole URL."""
 
     url: str | None = None
     url_env: EnvName | None = Field(None, alias="urlEnv")
     password_env: EnvName | None = Field(None, alias="passwordEnv")
     secret: Name | None = None
+    tls: Tls | None = None
 
     def address(self, access: Access) -> URL:
         if (self.url is None) == (self.url_env is None):
@@ -112,46 +104,18 @@ def allowed_addresses(host: str, addresses: list[str], *, private_allowed: bool)
     raise ReachError("forbidden", message, effect=Effect.NONE)
 
 
-class _ForOneHost(ssl.SSLContext):
-    """Drivers are given an address, but the certificate must be checked against the name."""
-
-    host: str
-
-    def wrap_bio(self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *_: Any, **__: Any) -> ssl.SSLObject:
-        return super().wrap_bio(incoming, outgoing, server_hostname=self.host)
-
-
-def tls_context(
-    host: str, files: tuple[str | None, str | None], *, verify: bool = True, check_name: bool = True
-) -> ssl.SSLContext:
-    try:
-        return _tls_context(host, *files, verify, verify and check_name, contents(files))
-    except OSError as error:
-        raise ReachError("invalid_definition", f"`ca_file` or `cert_file` is not usable PEM: {error}") from None
-
-
-def contents(files: tuple[str | None, ...]) -> tuple[bytes | None, ...]:
-    try:
-        return tuple(Path(path).read_bytes() if path else None for path in files)
-    except OSError as error:
-        raise ReachError("invalid_definition", f"{error.filename} cannot be read: {error.strerror}") from None
-
-
 @lru_cache(maxsize=256)
-def _tls_context(
-    host: str, ca: str | None, cert: str | None, verify: bool, check_name: bool, _contents: object
-) -> ssl.SSLContext:
-    """Tools that get the same context share a pool. A renewed file gives a new one."""
-    context = _ForOneHost(ssl.PROTOCOL_TLS_CLIENT)
-    context.host, context.check_hostname = host, check_name
-    if not verify:
-        context.verify_mode = ssl.CERT_NONE
-    elif ca is None:
-        context.load_default_certs()
-    else:
-        context.load_verify_locations(ca)
-    if cert is not None:
-        context.load_cert_chain(cert, password="")
+def tls_context(host: str, trust: Trust | None, *, verify: bool = True, check_name: bool = True) -> ssl.SSLContext:
+    """A context of this host's own: drivers are given an address, but the certificate must fit the name."""
+    context = context_for.__wrapped__(trust or Trust())
+    assert isinstance(context, ssl.SSLContext)
+    context.check_hostname = verify and check_name
+    context.verify_mode = ssl.CERT_REQUIRED if verify else ssl.CERT_NONE
+
+    def wrap_bio(incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *_: Any, **__: Any) -> ssl.SSLObject:
+        return ssl.SSLContext.wrap_bio(context, incoming, outgoing, server_hostname=host)
+
+    context.wrap_bio = wrap_bio  # type: ignore[method-assign]
     return context
 
 

@@ -9,9 +9,10 @@ from msgspec import Struct
 from pydantic import AfterValidator, Field
 from yarl import URL
 
-from agent_reach.adapters.access import Access
+from agent_reach.adapters.access import Access, origin_of
 from agent_reach.adapters.contract import Adapter, Executor, Invocation
 from agent_reach.adapters.endpoints import Endpoint, StoreConfig, broken, own_store, tls_context
+from agent_reach.adapters.http.tls import trust_for
 from agent_reach.adapters.http.urls import as_text, refused_argument
 from agent_reach.adapters.pools import Link, Pools
 from agent_reach.adapters.redis_commands import COMMANDS, READS, confined
@@ -107,12 +108,13 @@ class RedisAdapter(Adapter):
 
     def bind(self, tool: Tool, config: RedisConfig, access: Access) -> Executor:
         url = config.address(access)
-        endpoint, number, files = Endpoint.of(url, access, _PORTS), url.path[1:] or "0", config.tls_files(access)
+        endpoint, number = Endpoint.of(url, access, _PORTS), url.path[1:] or "0"
         if url.query_string or not number.isdecimal():
             raise ReachError("invalid_definition", "write the URL as redis://host:port/0, with no options")
-        if any(files) and url.scheme == "redis":
-            raise ReachError("invalid_definition", "`ca_file` and `cert_file` need a URL that starts with rediss://")
-        tls = tls_context(endpoint.host, files) if url.scheme == "rediss" else None
+        if config.tls and url.scheme == "redis":
+            raise ReachError("invalid_definition", "`tls` needs a URL that starts with rediss://")
+        trust = trust_for(config.tls, access, origin_of(url))
+        tls = tls_context(endpoint.host, trust) if url.scheme == "rediss" else None
         password, own = config.password(url, access), self._own_store(int(number))
         database = RedisDatabase(endpoint, int(number), url.user, password, tls, config.max_connections, own)
         return RedisExecutor(tool, config, self.services.part(Pools), database)

@@ -10,21 +10,23 @@ from pydantic import Field
 
 from agent_reach.adapters.access import Access, origin_of
 from agent_reach.adapters.contract import Services
-from agent_reach.adapters.endpoints import Endpoint, TlsFiles, contents, parsed_url
+from agent_reach.adapters.endpoints import Endpoint, parsed_url
 from agent_reach.adapters.http.auth import Auth, credentials_for
+from agent_reach.adapters.http.tls import Tls, Trust, context_for, trust_for
 from agent_reach.adapters.pools import Link, Pools
 from agent_reach.model.errors import Effect, ReachError, output_too_large
-from agent_reach.model.shapes import HostPath
+from agent_reach.model.shapes import HostPath, Shape
 
 _State, _Code = grpc.ChannelConnectivity, grpc.StatusCode
 _LOST = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)  # The method may have run all the same.
 MetadataKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
-class ServerConfig(TlsFiles):
+class ServerConfig(Shape):
     url: str
     descriptor_set: HostPath | None = None  # Without it, the server's reflection service is asked.
     auth: Auth | None = None
+    tls: Tls | None = None
     metadata: dict[MetadataKey, str] = Field(default_factory=dict)
     max_messages: Annotated[int, Field(ge=1, le=100_000)] = 100
     max_connections: Annotated[int, Field(ge=1, le=100)] = 10
@@ -45,7 +47,7 @@ class Channel(Link):
 
 class _Channels(Struct, frozen=True):
     endpoint: Endpoint
-    tls: tuple[bytes | None, ...] | None
+    tls: Trust | None
     max_bytes: int
     max_connections: int
 
@@ -64,9 +66,9 @@ class _Channels(Struct, frozen=True):
         if self.tls is None:
             channel = grpc.aio.insecure_channel(target, options)
         else:
-            ca, cert = self.tls
+            ca, key, cert = (pem.encode() or None for pem in (self.tls.ca, self.tls.key, self.tls.cert))
             options.append(("grpc.ssl_target_name_override", self.endpoint.host))
-            channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(ca, cert, cert), options)
+            channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(ca, key, cert), options)
         try:
             while (state := channel.get_state(try_to_connect=True)) is not _State.READY:
                 if state is _State.TRANSIENT_FAILURE:
@@ -84,11 +86,10 @@ class GrpcServer:
         self._endpoint = Endpoint.of(url, access, {"grpc": 80, "grpcs": 443})
         if url.user or url.password or url.path_qs not in ("", "/"):
             raise ReachError("invalid_definition", "url: write it as grpcs://host:port; credentials go in `auth`")
-        files = config.tls_files(access)
-        if any(files) and url.scheme == "grpc":
-            raise ReachError("invalid_definition", "`ca_file` and `cert_file` need a URL that starts with grpcs://")
-        if config.auth and (config.auth.type not in ("apiKey", "bearer", "basic") or config.auth.query):
-            raise ReachError("invalid_definition", "auth: gRPC takes a bearer, basic or apiKey credential in a header")
+        if config.tls and url.scheme == "grpc":
+            raise ReachError("invalid_definition", "`tls` needs a URL that starts with grpcs://")
+        if config.auth and config.auth.query:
+            raise ReachError("invalid_definition", "auth: gRPC has no query; name a `header`")
         self.origin, self.config = origin_of(url), config
         headers = config.metadata | credentials_for(config.auth, access, self.origin).headers
         self.metadata = tuple({name.lower(): value for name, value in headers.items()}.items())
@@ -96,7 +97,9 @@ class GrpcServer:
             if name.startswith("grpc-") or name.endswith("-bin") or not (value.isascii() and value.isprintable()):
                 raise ReachError("invalid_definition", f"metadata: {name} is reserved, or is not printable ASCII")
         self.descriptor_set = None if config.descriptor_set is None else access.file(config.descriptor_set)
-        self._tls = contents(files) if url.scheme == "grpcs" else None
+        trust = trust_for(config.tls, access, self.origin)
+        context_for(trust)  # gRPC would report a bad certificate only as a failed handshake.
+        self._tls = (trust or Trust()) if url.scheme == "grpcs" else None
         self._tenant, self._pools = access.tenant, services.part(Pools)
 
     @asynccontextmanager

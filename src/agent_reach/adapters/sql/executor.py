@@ -9,9 +9,10 @@ from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 from sqlalchemy.engine import Dialect
 from yarl import URL
 
-from agent_reach.adapters.access import Access
+from agent_reach.adapters.access import Access, origin_of
 from agent_reach.adapters.contract import Adapter, Executor, Invocation
 from agent_reach.adapters.endpoints import Endpoint, StoreConfig, tls_context
+from agent_reach.adapters.http.tls import trust_for
 from agent_reach.adapters.http.urls import refused_argument
 from agent_reach.adapters.pools import Pools
 from agent_reach.adapters.sql.sqlite import SqliteFile, SqliteLink
@@ -84,17 +85,17 @@ def _postgres(url: URL, config: SqlConfig, access: Access) -> "PostgresDatabase"
         from agent_reach.adapters.sql.postgres import PostgresDatabase
     except ImportError:
         raise missing_extra("A PostgreSQL tool", "cluster") from None
-    endpoint, files = Endpoint.of(url, access, {"postgresql": 5432}), config.tls_files(access)
-    mode = url.query.get("sslmode", "verify-full" if config.ca_file else "prefer")
+    endpoint, trust = Endpoint.of(url, access, {"postgresql": 5432}), trust_for(config.tls, access, origin_of(url))
+    mode = url.query.get("sslmode", "prefer" if trust is None else "verify-full")
     if url.query.keys() - {"sslmode"} or mode not in _SSL_MODES:
         raise ReachError("invalid_definition", f"the URL's only option is sslmode, one of: {', '.join(_SSL_MODES)}")
     if not url.user or not url.path[1:]:
         raise ReachError("invalid_definition", "the URL needs a user and a database: postgresql://user@host/database")
-    verify = mode.startswith("verify") or config.ca_file is not None
+    verify = mode.startswith("verify") or bool(trust and trust.ca)
     tls = (
         None
         if mode == "disable"
-        else tls_context(endpoint.host, files, verify=verify, check_name=mode == "verify-full")
+        else tls_context(endpoint.host, trust, verify=verify, check_name=mode == "verify-full")
     )
     return PostgresDatabase(
         endpoint, url.path[1:], url.user, config.password(url, access), tls, mode == "prefer",
