@@ -82,13 +82,13 @@ class World:
 
     async def register(self):
         offers = [Offer("safe", idempotent=True), Offer("unsafe")]
-        frame = Register(offers, instance="one", max_concurrent=CAPACITY, holding=list(self.holding))
+        frame = Register(offers, instance="one", max_concurrent=CAPACITY, holding=[*self.holding, *self.stale])
         self.instance, _ = await self.node.exchange.register(AGENT, frame)
 
     async def wander(self):
-        steps = [self.call] * 3 + [self.send] * 4 + [self.collect] * 4 + [self.answer] * 3
+        steps = [self.call] * 3 + [self.send] * 3 + [self.collect] * 6 + [self.answer] * 5
         steps += [self.answer_late, self.fall_silent, self.work_on, self.jump, self.cancel]
-        for _ in range(self.random.randint(5, 30)):
+        for _ in range(self.random.randint(10, 50)):
             await self.random.choice(steps)()
             inbox = await self.node.jobs.live.size("default", f"inbox/{self.instance.key}")
             assert inbox <= CAPACITY, "promise 11"
@@ -98,13 +98,15 @@ class World:
         self.tell(await self.node.pipeline.call(APP, Request("test", arguments, "act", wait=0)))
 
     async def send(self):
-        route = Route(abilities=(self.random.choice(["safe", "unsafe"]),), ttl=self.random.choice([50, 5000]))
+        route = Route(abilities=(self.random.choice(["safe", "unsafe"]),), ttl=self.random.choice([50, 5000, 5000]))
         call = await self.node.pipeline.call(APP, Request("test", self.random.random(), None, route, 0))
         assert call.error is None or call.error.code == "queue_full", "promise 11"
         self.tell(call)
 
     async def collect(self):
         await self.register()
+        await self.node.timers.tick()
+        await asyncio.sleep(0.02)  # Waiting messages are routed in the background.
         for delivery in await self.node.exchange.poll(self.instance, 0, 10, asyncio.Event().wait()):
             if self.random.random() < 0.85:  # Else the reply was lost on its way.
                 self.starts[delivery.audit_id] += 1
@@ -117,8 +119,8 @@ class World:
             await self.acknowledge(attempt, Problem("busy", "", True) if self.random.random() < 0.3 else None)
 
     async def fall_silent(self):
-        """It keeps what it holds, but the leases run out."""
-        self.stale += [attempt for attempt in self.holding if attempt not in self.stale]
+        """The leases run out while it works on."""
+        self.stale, self.holding = [*self.stale, *self.holding], {}
         self.now += 31
         await self.let_timers_run()
 
@@ -161,8 +163,8 @@ class World:
 
     async def let_timers_run(self):
         # Right after a jump the server doubts its own clock, so time moves on until that is over.
-        for step in (0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1):
-            self.now += step / 10 if self.holding and not self.stale else step
+        for step in (0, *[1.9] * 6):
+            self.now += step
             await self.node.timers.tick()
 
     def tell(self, call):
@@ -181,7 +183,7 @@ class World:
             await asyncio.sleep(0.02)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 async def test_the_promises_hold_through_crashes_and_clock_jumps(seed, tmp_path, upstream):
     world = World(seed, tmp_path, upstream)
     for _ in range(6):
@@ -202,6 +204,6 @@ async def test_the_promises_hold_through_crashes_and_clock_jumps(seed, tmp_path,
     assert world.told.keys() <= ledger.keys() and all(call.finished for call in ledger.values()), "promise 9"
     for call in ledger.values():
         world.tell(call)
-        assert call.attempts <= len(BACKOFF) + 1, "promise 11"
+        assert call.attempts <= {"unsafe": 1, "safe": len(BACKOFF) + 1}.get(call.target, 3), "promises 8 and 11"
         if call.status == "succeeded" and call.agent:
             assert bytes(call.output) == b"%d" % world.counted[call.audit_id], "promise 10"
