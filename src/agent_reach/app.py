@@ -16,6 +16,7 @@ from agent_reach.catalog.catalog import Catalog
 from agent_reach.catalog.compiler import Compiler
 from agent_reach.catalog.credentials import Credentials
 from agent_reach.catalog.editing import Editor
+from agent_reach.catalog.market import Market
 from agent_reach.catalog.sources import Sources
 from agent_reach.doors.node import Node
 from agent_reach.live.jobs import Clock, Jobs
@@ -46,6 +47,7 @@ from agent_reach.rules.sealing import Vault
 from agent_reach.rules.transitions import JOB
 from agent_reach.settings import Settings
 from agent_reach.stores import node_keys, open_stores
+from agent_reach.telemetry.observer import Telemetry
 
 DRAIN_SECONDS = 30
 
@@ -84,6 +86,10 @@ async def running(
         identities = Identities(catalog, sessions, verifier, jobs, vault, clock)
         finder = Finder(catalog)
         admission = Admission(identities, Limits(live, clock), jobs)
+        telemetry = Telemetry(environment)
+        stack.push_async_callback(telemetry.close)
+        jobs.observe(telemetry.observe)
+        admission.tracing = telemetry.spans is not None
         slots = Slots(lambda: catalog.snapshot, live, clock, random)
         upstreams = Upstreams(live, rules, clock)
         runner = Runner(catalog, jobs, slots, upstreams, clock, random)
@@ -135,6 +141,9 @@ async def running(
             control=control,
             jobs=jobs,
             timers=timers,
+            market=Market(catalog, clock),
+            telemetry=telemetry,
+            duties=duties,
             executions=runner.executions,
             slots=slots,
             upstreams=upstreams,

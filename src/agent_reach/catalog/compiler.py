@@ -20,6 +20,7 @@ from agent_reach.rules.masking import Scrubber
 from agent_reach.rules.sealing import key_hash, key_id
 
 OPERATOR = "operator"
+_OUTLIVE_A_TENANT = ("keys", "switches", "offers", "findings")
 
 
 class Compiler:
@@ -99,9 +100,10 @@ class Compiler:
         spaces = {}
         for name, tenant in tenants.items():
             space = previous.spaces.get(name)
-            if space is None or name in touched or SERVER in touched:
+            owners = space.borrows_from if space is not None else ()
+            if space is None or not touched.isdisjoint((name, SERVER, *owners)):
                 new_secrets = any(row.kind == "secrets" and row.tenant == name for row in changed)
-                space = SpaceBuilder(self, tenant, rows.get(name, {}), space, new_secrets).build(admins, revoked)
+                space = SpaceBuilder(self, tenant, rows.get(name, {}), space, new_secrets).build(draft, admins, revoked)
             spaces[name] = space
             problems |= {(name, *place): error for place, error in space.problems.items()}
             _merge_keys(keys, space.keys, problems)
@@ -144,7 +146,7 @@ def _server_problems(
     problems: dict[tuple[str, str, str], ReachError] = {}
     for tenant in draft.rows.keys() - tenants.keys() - {SERVER}:
         for row in draft.rows[tenant].values():
-            if row.body is not None and row.kind not in ("keys", "switches", "offers", "findings"):
+            if row.body is not None and row.kind not in _OUTLIVE_A_TENANT:
                 problems[tenant, row.kind, row.name] = _no_tenant(tenant, tenants)
     providers: dict[Any, str] = {}
     for name, one in tenants.items():

@@ -60,6 +60,7 @@ class Space:
     keys: Mapping[str, Key]  # By hash.
     problems: Mapping[Place, ReachError]
     compiled: Mapping[Place, tuple[Row, Any]]  # What the next snapshot can reuse.
+    borrows_from: frozenset[str]  # The owners of its subscriptions, whose changes reach it too.
     _views: LRUCache[Hashable, Any] = field(default_factory=lambda: LRUCache(_VIEW_BYTES, _weight))
     routes: dict[Hashable, Any] = field(default_factory=dict)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from agent_reach.catalog.snapshot import Connected, Key, Principal, Space
+from agent_reach.catalog.snapshot import Connected, Key, Principal, Snapshot, Space
+from agent_reach.catalog.subscriptions import granted, subscribed_tools
 from agent_reach.catalog.targets import AbilityTarget, Target, ToolTarget
 from agent_reach.model.definitions import Ability, Agent, App, Tenant, User
 from agent_reach.model.document import Place, Row
@@ -40,7 +41,7 @@ class SpaceBuilder:
             if row.body is not None:
                 self._by_kind.setdefault(row.kind, []).append(row)
 
-    def build(self, admins: Mapping[str, Administrator], revoked_admin_keys: frozenset[str]) -> Space:
+    def build(self, draft: Snapshot, admins: Mapping[str, Administrator], revoked_admin_keys: frozenset[str]) -> Space:
         apps = self._each("apps", lambda row: Grants(parse(App, row.body)))
         agents = self._each("agents", lambda row: Grants(parse(Agent, row.body)))
         for name in apps.keys() & agents.keys():
@@ -51,11 +52,12 @@ class SpaceBuilder:
         for row in self._by_kind.get("tools", ()) if off else ():
             if row.origin == "source" and row.body and f"sources/{row.body['executor']['source']}" in off:
                 off.add(f"tools/{row.name}")
+        subscribed, withheld = subscribed_tools(self._compiler, draft, self._tenant.name)
         directory = Directory(
             callers={**agents, **apps},
             users=self._each("users", lambda row: parse(User, row.body)),
             admins=admins,
-            off=frozenset(off),
+            off=frozenset(off | withheld),
             switched_at={row.name: row.revision for row in switches},
             revoked_keys=revoked | revoked_admin_keys,
         )
@@ -68,11 +70,21 @@ class SpaceBuilder:
             if problem is not None:
                 self._problems["tools", name] = problem
         abilities, offers = self._abilities(agents)
-        spellings = self._spellings([*tools.values(), *abilities])
+        spellings = self._spellings([*tools.values(), *subscribed, *abilities])
         targets = {name: target for name, target in sorted(spellings.items()) if target.name == name}
         self._check_references(targets, directory.callers, agents)
+        owners = frozenset(body["owner"] for _, body in granted(draft, self._tenant.name))
         return Space(
-            self._tenant, directory, targets, spellings, offers, connections, keys, self._problems, self._compiled
+            self._tenant,
+            directory,
+            targets,
+            spellings,
+            offers,
+            connections,
+            keys,
+            self._problems,
+            self._compiled,
+            owners,
         )
 
     def _each(self, kind: str, compile_row: Callable[[Row], Any]) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from agent_reach.background import Background
 from agent_reach.catalog.catalog import Catalog
 from agent_reach.catalog.credentials import Credentials
 from agent_reach.catalog.editing import Editor
+from agent_reach.catalog.market import Market
 from agent_reach.catalog.sources import Sources
 from agent_reach.live.jobs import Clock, Jobs
 from agent_reach.live.timers import Timers
@@ -20,6 +22,7 @@ from agent_reach.pipeline.sessions import Sessions
 from agent_reach.pipeline.slots import Slots
 from agent_reach.pipeline.upstreams import Upstreams
 from agent_reach.settings import Settings
+from agent_reach.telemetry.observer import Telemetry
 
 
 @dataclass
@@ -43,4 +46,7 @@ class Node:
     exchange: Exchange
     finder: Finder
     timers: Timers
+    market: Market
+    telemetry: Telemetry
+    duties: Background
     stopping: bool = False

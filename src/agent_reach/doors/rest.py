@@ -59,6 +59,8 @@ def with_headers(request: Request, http: Http) -> Request:
         request.idempotency_key = label((http.header(b"idempotency-key") or "").strip('"'), "Idempotency-Key")
     if b"x-turn-id" in headers and request.turn_id is None:
         request.turn_id = label(http.header(b"x-turn-id"), "X-Turn-Id")
+    if b"traceparent" in headers and request.traceparent is None:
+        request.traceparent = http.header(b"traceparent")
     return request
 
 

@@ -11,6 +11,7 @@ from agent_reach.doors.health import HealthDoor
 from agent_reach.doors.listing import ListingDoor
 from agent_reach.doors.logins import LoginDoor
 from agent_reach.doors.mcp.door import McpDoor
+from agent_reach.doors.metrics import MetricsDoor
 from agent_reach.doors.node import Node
 from agent_reach.doors.rest import RestDoor
 from agent_reach.doors.sockets import SocketDoor
@@ -31,6 +32,7 @@ class Doors:
             *McpDoor(node).endpoints,
             *AgentDoor(node).endpoints,
             *LoginDoor(node).endpoints,
+            *MetricsDoor(node).endpoints,
             *HealthDoor(node).endpoints,
         ]
         self._fixed = {(one.method, one.path): one for one in self.endpoints if "{" not in one.path}

@@ -43,6 +43,7 @@ class Request(Struct, gc=False):
     idempotency_key: str | None = None
     headers: Mapping[bytes, bytes] | None = None  # Adapters pass on only those that a tool lists.
     relay: Any = None  # A door's channel back to its caller, for adapters that speak the same protocol.
+    traceparent: object = None  # As the caller sent it.
     audit_id: str | None = None  # Filled in by the pipeline, so that a door can cancel what it started.
     stands_in: bool = False  # This is the fallback of another call, which is waiting for it.
 

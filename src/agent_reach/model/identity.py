@@ -30,6 +30,7 @@ class Identity(Struct, frozen=True, omit_defaults=True, gc=False):
     token_roles: tuple[str, ...] = ()
     since: int | None = None  # The revision of the definitions at which the session began.
     lineage: Lineage | None = None
+    traceparent: str | None = None  # The W3C trace context in which the trace's first call was made.
 
 
 class Administrator(Struct, frozen=True):

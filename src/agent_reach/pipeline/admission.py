@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from agent_reach.catalog.snapshot import Snapshot, Space
 from agent_reach.catalog.targets import AbilityTarget, Target, ToolTarget
@@ -18,6 +19,7 @@ from agent_reach.pipeline.resolution import resolve_name, resolve_route
 from agent_reach.rules.claims import claims_for
 from agent_reach.rules.lifecycle import in_sample
 from agent_reach.rules.masking import Masker
+from agent_reach.rules.tracing import caller_context, new_context
 
 QUEUE_PATIENCE = 30  # Seconds that a caller who stays on the line waits for a slot.
 DETACHED_PATIENCE = 3600
@@ -45,6 +47,9 @@ class Repeat(Exception):
 
 
 class Admission:
+    tracing = False
+    """Whether spans are exported, so that a call without a trace context is given one."""
+
     def __init__(self, identities: Identities, limits: Limits, jobs: Jobs) -> None:
         self._identities = identities
         self._limits = limits
@@ -70,6 +75,9 @@ class Admission:
         ticket.text = freeze(ticket.arguments, "The arguments")
 
         ticket.who = who = await self._identities.for_user(ticket.who, request)
+        if who.lineage is None and (request.traceparent is not None or self.tracing):
+            context = caller_context(request.traceparent) or (new_context(ticket.audit_id) if self.tracing else None)
+            ticket.who = who = replace(who, traceparent=context)
         space.directory.check_identity(who)
 
         if request.tool is not None:

@@ -25,8 +25,8 @@ class Identities:
         self._jobs = jobs
         self._vault = vault
         self._clock = clock
-        self.strangers = 0
-        """Requests without a valid credential since the last tally. A flood of them must not fill the ledger."""
+        self._tallied = self.all_strangers = 0
+        """Requests without a valid credential. They are only counted: a flood of them must not fill the ledger."""
 
     async def identify(self, bearer: str | None) -> Principal:
         snapshot = await self._catalog.current()
@@ -47,7 +47,7 @@ class Identities:
                 return Identity(proof.tenant, proof.app, "app", None, proof.user_id, None, True, proof.roles)
             raise ReachError(UNAUTHENTICATED, "This key is not valid: it is mistyped, expired or revoked.")
         except ReachError as error:
-            self.strangers += error.code == UNAUTHENTICATED
+            self.all_strangers += error.code == UNAUTHENTICATED
             raise
 
     async def caller(self, bearer: str | None, tenant: str | None = None) -> Identity:
@@ -82,7 +82,12 @@ class Identities:
             raise ReachError("forbidden", message)
         return who
 
+    @property
+    def strangers(self) -> int:
+        """Those that the ledger has not been told of yet."""
+        return self.all_strangers - self._tallied
+
     async def tally_strangers(self) -> None:
         if count := self.strangers:
             await self._jobs.ledger.tally(UNAUTHENTICATED, self._clock(), count)
-            self.strangers -= count
+            self._tallied += count

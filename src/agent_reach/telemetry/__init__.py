@@ -1,0 +1,1 @@
+"""What a node tells monitoring systems about the calls that it finishes: metrics, spans and log lines."""
