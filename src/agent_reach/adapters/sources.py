@@ -49,6 +49,16 @@ class Connection(ABC):
     def executor(self, tool: Tool, detail: dict[str, Any]) -> Executor:
         """Prepare to run a pinned tool, from what was pinned alone. This runs off the event loop, and does no I/O."""
 
+    def keep(self) -> None:  # noqa: B027 - most sources hold nothing open.
+        """Called every second for as long as this is the source's definition, and the source is enabled."""
+
+    def watch(self) -> None:  # noqa: B027 - most sources tell of no changes.
+        """Start listening for the source's notices of change, because a client waits for them."""
+
+    def printed(self) -> list[str]:
+        """The latest lines from a source that is a process, without credentials."""
+        return []
+
 
 class SourceAdapter(ABC):
     """One `type` of source. A server makes one of each, when a source first needs it; pools belong here."""

@@ -3,12 +3,16 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from agent_reach.catalog.targets import Target
+from agent_reach.adapters.mcp import wire
+from agent_reach.adapters.mcp.wire import Json, part
+from agent_reach.catalog.targets import Target, ToolTarget
+from agent_reach.doors.mcp.protocol import RpcError
 from agent_reach.model.calls import Call
-from agent_reach.model.wire import ANY
+from agent_reach.model.wire import ANY, encode
 from agent_reach.rules.lifecycle import RESULT_KEPT
 
 AUDIT_ID = "agent-reach/audit-id"
+SERVER_INFO_KEY = wire.META_PREFIX + "serverInfo"
 _WHY_WAITING = {
     "approval_required": "is held until a person approves it",
     "target_offline": "waits for its agent to come online",
@@ -16,25 +20,63 @@ _WHY_WAITING = {
 }
 
 
-def tool_entry(target: Target, *, modern: bool) -> dict[str, Any]:
-    entry = {"name": target.name, "description": target.description, "inputSchema": target.parameters}
-    schema = target.output_schema
+def pinned_by_mcp(target: Target | None) -> Json | None:
+    """What was pinned with a tool of an MCP source: a tool's `listing`, or the `method` that it stands for."""
+    if isinstance(target, ToolTarget) and target.source is not None and target.policy.executor.type == "mcp":
+        return target.detail
+    return None
+
+
+def tool_entry(target: Target, name: str, *, modern: bool) -> dict[str, Any]:
+    listing = (pinned_by_mcp(target) or {}).get("listing")
+    entry = {**(listing or {}), "name": name, "description": target.description, "inputSchema": target.parameters}
+    entry.pop("execution", None)  # It offers the tasks of 2025-11-25, which are not relayed.
+    schema = entry.pop("outputSchema", target.output_schema)
     # Clients check outputs against this, which a masked output need not fit.
-    if schema is not None and target.masker is None and (modern or schema.get("type") == "object"):
+    if type(schema) is dict and target.masker is None and (modern or schema.get("type") == "object"):
         entry["outputSchema"] = schema
-    if target.idempotent:
-        entry["annotations"] = {"idempotentHint": True}
+    hints = part(entry, "annotations")
+    hinted = hints.get("readOnlyHint") is True or hints.get("idempotentHint") is True
+    if hinted != target.idempotent:  # The admin's word stands above the server's.
+        hints = {key: value for key, value in hints.items() if key != "readOnlyHint" or value is not True}
+        entry["annotations"] = hints | {"idempotentHint": target.idempotent}
     return entry
 
 
+def upstream_result(call: Call, now: float, *, modern: bool) -> Json:
+    """An MCP server's result, whole. Its JSON-RPC error is raised as the gateway's."""
+    result: Json = ANY.decode(call.output)
+    if call.error is not None and result.keys() == {"error"}:
+        raise _upstream_error(part(result, "error"), call, modern=modern)
+    result["_meta"] = part(result, "_meta") | _meta(call, now)
+    if not modern:
+        result.pop("resultType", None)
+        result["_meta"].pop(SERVER_INFO_KEY, None)
+    return result
+
+
+def as_tool_result(result: Json, *, modern: bool) -> Json:
+    """Mend only what a client of the caller's revision would refuse."""
+    if "structuredContent" in result:
+        structured = result["structuredContent"]
+        if "content" not in result:
+            result["content"] = [{"type": "text", "text": encode(structured).decode()}]
+        if not modern and type(structured) is not dict:
+            result["structuredContent"] = {"result": structured}
+    elif result.get("resultType") != "input_required":
+        result.setdefault("content", [])
+    return result
+
+
+def call_error(call: Call, now: float) -> RpcError:
+    """For methods whose results cannot say that they failed."""
+    refused = call.error is not None and call.error.code in ("not_found", "invalid_arguments")
+    return RpcError(wire.INVALID_PARAMS if refused else wire.INTERNAL_ERROR, _bad_news(call), data=_meta(call, now))
+
+
 def call_result(call: Call, now: float, *, modern: bool) -> dict[str, Any]:
-    meta: dict[str, Any] = {AUDIT_ID: call.audit_id}
-    if call.budget_until is not None:
-        meta["agent-reach/budget-remaining-ms"] = call.reply(now).meta.budget_remaining_ms
+    meta = _meta(call, now)
     if call.status != "succeeded":
-        meta["agent-reach/status"] = call.status
-        if call.error is not None:
-            meta["agent-reach/error"] = call.error
         return {"content": [{"type": "text", "text": _bad_news(call)}], "isError": True, "_meta": meta}
     text = str(call.output, "utf-8")
     result = {
@@ -60,6 +102,28 @@ def task_of(call: Call) -> dict[str, Any]:
     if call.reason in _WHY_WAITING:
         task["statusMessage"] = f"The call {_WHY_WAITING[call.reason]}."
     return task
+
+
+def _meta(call: Call, now: float) -> Json:
+    meta: Json = {AUDIT_ID: call.audit_id}
+    if call.budget_until is not None:
+        meta["agent-reach/budget-remaining-ms"] = call.reply(now).meta.budget_remaining_ms
+    if call.status != "succeeded":
+        meta["agent-reach/status"] = call.status
+        if call.error is not None:
+            meta["agent-reach/error"] = call.error
+    return meta
+
+
+def _upstream_error(error: Json, call: Call, *, modern: bool) -> RpcError:
+    code = error["code"] if type(error.get("code")) is int else wire.INTERNAL_ERROR
+    if modern and code == wire.NO_RESOURCE:
+        code = wire.INVALID_PARAMS
+    data = error.get("data", {})
+    status = 400 if modern and code == wire.MISSING_CAPABILITY else 200
+    return RpcError(
+        code, str(error.get("message")), status, data | {AUDIT_ID: call.audit_id} if type(data) is dict else data
+    )
 
 
 def _bad_news(call: Call) -> str:

@@ -1,0 +1,1 @@
+"""MCP servers as sources: over streamable HTTP, the older SSE transport, and stdio."""

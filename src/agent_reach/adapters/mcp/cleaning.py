@@ -1,0 +1,56 @@
+"""Hiding masked values and credentials in the places of MCP's shapes that the pipeline cannot see into."""
+
+import base64
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from agent_reach.adapters.contract import Invocation
+from agent_reach.adapters.mcp.wire import Json, part
+from agent_reach.model.wire import ANY, encode, freeze
+from agent_reach.rules.masking import Masker, Scrubber
+
+
+def cleaned(params: Json, call: Invocation) -> Json:
+    """For what goes through the relay, and so past the pipeline."""
+    freeze(params, "The server's message")
+    scrubbed: Json = _scrubber(call).scrub(params)
+    return scrubbed if call.masker is None else call.masker.mask(scrubbed)
+
+
+def clean_contents(result: Json, call: Invocation) -> None:
+    """Servers put JSON in text blocks and repeat structured values in prose, where no field mask would find them."""
+    if call.masker is None and not (call.scrubber.secrets or call.secrets):
+        return
+    blocks = [block for key in ("content", "contents", "messages") for block in _objects(result.get(key))]
+    blocks += [part(block, "content") for block in blocks]
+    blocks += [part(block, "resource") for block in blocks]
+    for block in blocks:
+        if type(block.get("blob")) is str:
+            with suppress(ValueError):
+                block["blob"] = base64.b64encode(_scrubber(call).scrub_bytes(base64.b64decode(block["blob"]))).decode()
+    if call.masker is not None:
+        freeze(result, "The output")
+        echoes = Scrubber(call.masker.hidden_values([result.get("structuredContent"), call.arguments]))
+        for block in blocks:
+            if type(block.get("text")) is str:
+                block["text"] = _masked_text(block["text"], call.masker, echoes)
+
+
+def _masked_text(text: str, masker: Masker, echoes: Scrubber) -> str:
+    try:
+        value = ANY.decode(text)
+    except msgspec.DecodeError:
+        return echoes.scrub_text(text)
+    freeze(value, "The output")
+    masked = echoes.scrub(masker.mask(value))
+    return text if masked == value else encode(masked).decode()
+
+
+def _objects(value: Any) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def _scrubber(call: Invocation) -> Scrubber:
+    return Scrubber([*call.scrubber.secrets, *call.secrets]) if call.secrets else call.scrubber

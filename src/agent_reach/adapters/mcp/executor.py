@@ -1,0 +1,126 @@
+"""Running one pinned MCP tool, or one of the methods that serve resources and prompts."""
+
+from contextlib import suppress
+from typing import Any
+
+from agent_reach.adapters.contract import Executor, Invocation
+from agent_reach.adapters.mcp import wire
+from agent_reach.adapters.mcp.cleaning import clean_contents, cleaned
+from agent_reach.adapters.mcp.pool import Pool
+from agent_reach.adapters.mcp.relay import Relay
+from agent_reach.adapters.mcp.session import ask_caller, not_mcp, raise_error
+from agent_reach.adapters.mcp.wire import Json, mirrors_arguments, part
+from agent_reach.model.errors import ReachError
+from agent_reach.model.tools import Tool
+
+_MAX_ROUNDS = 16
+
+
+class McpExecutor(Executor):
+    dialect = "mcp"
+
+    def __init__(self, pool: Pool, tool: Tool, detail: Json) -> None:
+        self.upstream = pool.transport.upstream
+        self._pool = pool
+        self._method: str = detail.get("method", "tools/call")
+        self._name: str | None = detail.get("name")
+        self._max_bytes = tool.max_output_bytes
+        self._cached = tool.cache is not None
+        self._mirrored: dict[tuple[str, ...], str] = {}
+        if mirrors_arguments(tool.parameters):
+            from mcp.shared.inbound import x_mcp_header_map  # Slow to import, and rarely needed.
+
+            self._mirrored = x_mcp_header_map(tool.parameters)
+
+    async def run(self, call: Invocation) -> Any:
+        relay: Relay | None = call.relay
+        params = self._params(call)
+        for _ in range(_MAX_ROUNDS):
+            result = await self._request(params, call)
+            if result.get("resultType") != "input_required":
+                return self._final(result, call)
+            state = result.pop("requestState", None)
+            if relay is not None and relay.modern:
+                call.interim, relay.state = True, state if type(state) is str else None
+                return result
+            params = self._params(call) | {"inputResponses": await _answers(part(result, "inputRequests"), call)}
+            if state is not None:
+                params["requestState"] = state
+        raise ReachError("upstream_error", f"The MCP server asked for more input {_MAX_ROUNDS} times in one call.")
+
+    def preview(self, call: Invocation) -> dict[str, Any]:
+        message = {"jsonrpc": "2.0", "id": 1, "method": self._method, "params": self._params(call)}
+        return self._pool.transport.preview(message, call)
+
+    def _params(self, call: Invocation) -> Json:
+        params = dict(call.arguments) if self._name is None else {"name": self._name, "arguments": call.arguments}
+        relay: Relay | None = call.relay
+        meta = {} if call.idempotency_key is None else {wire.IDEMPOTENCY_KEY: call.idempotency_key}
+        if relay is not None:
+            if relay.meta and not self._cached:  # A cached result must depend on the arguments alone.
+                meta |= relay.meta
+            if relay.state is not None:
+                params["requestState"] = relay.state
+            if relay.answers is not None:
+                params["inputResponses"] = relay.answers
+            if relay.state is not None or relay.answers is not None:
+                call.notes["asked"] = [{"key": key[:100], "outcome": "answered"} for key in relay.answers or ()][:32]
+        if meta:
+            params["_meta"] = meta
+        return params
+
+    async def _request(self, params: Json, call: Invocation) -> Json:
+        headers = None
+        if self._mirrored:
+            from mcp.shared.inbound import mcp_param_headers
+
+            headers = mcp_param_headers(self._mirrored, call.arguments)
+        answer = await self._pool.using(
+            call, lambda session: session.request(self._method, params, call, self._max_bytes, headers)
+        )
+        raise_error(answer)
+        if type(answer.result) is not dict:
+            raise not_mcp("a response without a result")
+        return answer.result
+
+    def _final(self, result: Json, call: Invocation) -> Json:
+        clean_contents(result, call)
+        if self._name is not None and result.get("isError") is True:
+            content = result.get("content")
+            texts = [one.get("text") for one in content if type(one) is dict] if type(content) is list else []
+            said = " ".join(text for text in texts if type(text) is str)
+            raise ReachError("upstream_error", "The tool reported an error.", detail=said, output=result)
+        return result
+
+
+class Subscription(McpExecutor):
+    """The call ends once the server has agreed. Updates then go to the caller's stream for as long as it is open."""
+
+    async def run(self, call: Invocation) -> Any:
+        relay: Relay | None = call.relay
+        subscriber = None if relay is None else relay.subscriber
+
+        def hear(method: str, params: Json) -> None:
+            if subscriber is not None:
+                with suppress(ReachError):
+                    subscriber(method, cleaned(params, call))
+
+        following = await self._pool.follow(call.arguments["uri"], call, hear)
+        if relay is None or subscriber is None:
+            following.cancel()
+        else:
+            relay.following = following
+        return {}
+
+
+async def _answers(requests: Json, call: Invocation) -> Json:
+    """A caller of a handshake revision expects each request in the middle of its call."""
+    answers = {}
+    for key in requests:
+        request = part(requests, key)
+        answer = await ask_caller(call, str(request.get("method")), part(request, "params"))
+        if "result" not in answer:
+            said = part(answer, "error").get("message")
+            raise ReachError("input_required", "The tool needs input that its caller did not give.", detail=said)
+        answers[key] = answer["result"]
+    return answers

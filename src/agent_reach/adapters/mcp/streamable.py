@@ -1,0 +1,225 @@
+"""Streamable HTTP: each request is a POST, answered with JSON or with a stream of events."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+from yarl import URL
+
+from agent_reach.adapters.contract import Invocation
+from agent_reach.adapters.http.responses import status_error
+from agent_reach.adapters.http.transport import HttpRequest, HttpResponse, connect_timeout, read_body
+from agent_reach.adapters.http.upstream import HttpUpstream
+from agent_reach.adapters.mcp import wire
+from agent_reach.adapters.mcp.events import Events
+from agent_reach.adapters.mcp.lines import Lines, Overlong
+from agent_reach.adapters.mcp.session import (
+    ENVELOPE_BYTES,
+    MAX_MESSAGE_BYTES,
+    Exchange,
+    NotSpoken,
+    Session,
+    SessionLost,
+    not_mcp,
+    read_message,
+    too_large,
+)
+from agent_reach.adapters.mcp.wire import Json, Message
+from agent_reach.background import Background
+from agent_reach.model.errors import Effect, ReachError
+from agent_reach.model.wire import encode
+from agent_reach.rules.masking import Scrubber
+
+EVENT_STREAM = "text/event-stream"
+_HEADERS = {"Content-Type": "application/json", "Accept": f"application/json, {EVENT_STREAM}"}
+_NOT_UNDERSTOOD = (400, 404, 405, 406, 415, 422, 501)
+_MODERN_REFUSALS = (wire.INVALID_PARAMS, wire.METHOD_NOT_FOUND, wire.HEADER_MISMATCH, wire.MISSING_CAPABILITY)
+
+
+class Endpoint:
+    """Where a server answers."""
+
+    def __init__(self, server: HttpUpstream, url: URL, timeout: float) -> None:
+        self.server = server
+        self.url = url
+        self._timeout = connect_timeout(timeout)
+
+    async def open(
+        self, method: str, headers: dict[str, str], body: bytes | None, call: Invocation | None, url: URL | None = None
+    ) -> aiohttp.ClientResponse:
+        target = url or self.url
+        response = await self.server.open(HttpRequest(method, target, headers, body), call, self._timeout)
+        # Web frameworks redirect to add or drop a last slash. No other redirect is followed.
+        if response.status in (307, 308) and url is None:
+            path = target.raw_path.removesuffix("/") if target.raw_path.endswith("/") else target.raw_path + "/"
+            if response.headers.get("Location", "").partition("?")[0].endswith(path):
+                response.release()
+                self.url = target.with_path(path, encoded=True, keep_query=True)
+                return await self.open(method, headers, body, call, self.url)
+        return response
+
+
+class Streamable(Session):
+    def __init__(
+        self, endpoint: Endpoint, modern: bool, declared: Json, changed: Callable[[str], None], background: Background
+    ) -> None:
+        super().__init__(modern, declared, changed, background)
+        self._endpoint = endpoint
+        self._id: str | None = None
+        self._started = False
+        self._opener: Invocation | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self._listening = asyncio.Event()
+
+    async def start(self, call: Invocation | None) -> None:
+        await super().start(call)
+        self._started, self._opener = True, None if self.modern else call
+        if self.declared:  # Servers may put their questions on the stream that belongs to no request.
+            await self._listen(call)
+
+    async def close(self) -> None:
+        lost = self.ended.is_set()
+        self.ended.set()
+        if self._listener is not None:
+            self._listener.cancel()
+        if self._id is not None and not lost:
+            with suppress(ReachError, TimeoutError):
+                async with asyncio.timeout(1):
+                    (await self._endpoint.open("DELETE", self._headers(), None, self._opener)).release()
+
+    async def _exchange(self, exchange: Exchange, message: Json, headers: dict[str, str] | None) -> Message:
+        sent = self._headers()
+        if self.modern:
+            method = sent["Mcp-Method"] = message["method"]
+            if method in wire.NAMED_BY:
+                sent["Mcp-Name"] = wire.header_value(message["params"][wire.NAMED_BY[method]])
+            if headers:
+                sent |= headers
+        response = await self._endpoint.open("POST", sent, encode(message), exchange.call)
+        if not (self._started or self.modern):
+            self._id = response.headers.get("Mcp-Session-Id")
+        if response.status == 200 and is_stream(response):
+            return await self._streamed(response, exchange)
+        try:
+            if response.status != 200:
+                return await self._refusal(response, exchange.call)
+            body = await read_body(response, exchange.max_bytes)
+        except ReachError as error:
+            raise too_large(exchange) if error.code == "output_too_large" else error from None
+        finally:
+            response.release()
+        if (answer := read_message(body)) is not None and answer.method is None:
+            return answer
+        raise not_mcp("something other than a JSON-RPC response") if self._started else NotSpoken("it is not JSON-RPC")
+
+    async def _streamed(self, response: aiohttp.ClientResponse, exchange: Exchange) -> Message:
+        events = Events()
+        while True:
+            answer = None
+            try:
+                async for _, data in events.read(response, Lines(lambda: exchange.max_bytes, impatient=True)):
+                    if isinstance(data, Overlong):
+                        raise too_large(exchange)
+                    message = read_message(data)
+                    if message is not None and message.method is not None:
+                        self.heard(message, exchange)
+                    elif message is not None and message.id in (exchange.id, None):
+                        answer = message
+                        return answer
+            finally:
+                if answer is None or response.content.is_eof():
+                    response.release()
+                else:
+                    self._background.spawn(_drain(response), "ending an MCP response")
+            if self.modern or events.last_id is None:
+                message_text = "The MCP server ended its response before it had answered."
+                raise ReachError("upstream_error", message_text, retryable=True, effect=Effect.UNKNOWN)
+            await asyncio.sleep(max(events.retry, 0.05))
+            response = await self._resume(events.last_id, exchange.call)
+
+    async def _resume(self, last_id: str, call: Invocation | None) -> aiohttp.ClientResponse:
+        with suppress(ReachError):
+            response = await self._endpoint.open("GET", self._headers() | {"Last-Event-Id": last_id}, None, call)
+            if response.status == 200:
+                return response
+            response.release()
+        raise ReachError(
+            "upstream_error", "The MCP server's response could not be resumed.", retryable=True, effect=Effect.UNKNOWN
+        )
+
+    async def _refusal(self, response: aiohttp.ClientResponse, call: Invocation | None) -> Message:
+        status, body = response.status, await read_body(response, ENVELOPE_BYTES)
+        answer = read_message(body)
+        code = answer and answer.error_code
+        if status in _NOT_UNDERSTOOD and not self._started:
+            raise NotSpoken((answer and answer.error) or f"HTTP {status}")
+        if status in (400, 404):
+            if answer is not None and code in _MODERN_REFUSALS and (self.modern or status == 400):
+                return answer
+            # It has restarted, perhaps as another version. Servers differ in which of the two statuses says so.
+            self.ended.set()
+            raise SessionLost(f"HTTP {status}")
+        if answer is not None and answer.error is not None and status == 500:
+            return answer
+        raise await http_error(response, call, body)
+
+    async def _send(self, message: Json, call: Invocation | None) -> None:
+        response = await self._endpoint.open("POST", self._headers(), encode(message), call)
+        try:
+            if response.status >= 300:
+                await self._refusal(response, call)
+        finally:
+            response.release()
+
+    def _cancel(self, exchange: Exchange) -> None:
+        if not self.modern:  # In the modern era, closing the response is what cancels.
+            super()._cancel(exchange)
+
+    async def _listen(self, call: Invocation | None) -> None:
+        if self._listener is None:
+            self._listener = self._background.spawn(self._keep_listening(call), "listening to an MCP server")
+        with suppress(TimeoutError):  # Some servers send a stream's headers only with its first event.
+            await asyncio.wait_for(self._listening.wait(), 1)
+
+    async def _keep_listening(self, call: Invocation | None) -> None:
+        pause, was_open = 0.5, False
+        while not self.ended.is_set():
+            with suppress(ReachError):
+                async with await self._endpoint.open("GET", self._headers(), None, call) as response:
+                    self._listening.set()
+                    if response.status in (400, 404) and was_open:
+                        self.ended.set()
+                    if response.status < 500 and not (response.status in (200, 409) and self._id is not None):
+                        return
+                    if response.status == 200:
+                        pause, was_open = 0.5, True
+                    async for _, data in Events().read(response, Lines(lambda: MAX_MESSAGE_BYTES)):
+                        message = None if isinstance(data, Overlong) else read_message(data)
+                        if message is not None and message.method is not None:
+                            self.heard(message)
+            await asyncio.sleep(pause := min(pause * 2, 30))
+
+    def _headers(self) -> dict[str, str]:
+        headers = _HEADERS.copy()
+        if self.revision is not None:
+            headers["Mcp-Protocol-Version"] = self.revision
+        if self._id is not None:
+            headers["Mcp-Session-Id"] = self._id
+        return headers
+
+
+def is_stream(response: aiohttp.ClientResponse) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith(EVENT_STREAM)
+
+
+async def http_error(response: aiohttp.ClientResponse, call: Invocation | None, body: bytes = b"") -> ReachError:
+    reply = HttpResponse(response.status, response.headers, body or await read_body(response, ENVELOPE_BYTES))
+    return status_error(reply, call.scrubber if call else Scrubber())
+
+
+async def _drain(response: aiohttp.ClientResponse) -> None:
+    """A stream that is read to its end leaves its connection for the next call."""
+    with suppress(ReachError, TimeoutError):
+        async with response, asyncio.timeout(1):
+            await read_body(response, ENVELOPE_BYTES)

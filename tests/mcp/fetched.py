@@ -1,0 +1,62 @@
+"""Public MCP programs that are no dependencies. Each is fetched once, into the virtual environment's folder."""
+
+import subprocess
+import sys
+import tarfile
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.harness.programs import require
+
+FOLDER = Path(sys.prefix, "fetched")
+
+
+def _once(name, fetch):
+    FOLDER.mkdir(exist_ok=True)
+    folder, done = FOLDER / name, FOLDER / f"{name}.done"
+    with FileLock(FOLDER / f"{name}.lock"):
+        if not done.exists():
+            fetch(folder)
+            done.touch()
+    return folder
+
+
+def _uv(*arguments):
+    done = subprocess.run([require("uv", "pipx && pipx install uv"), *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def program(package, release):
+    """A package's command, in an environment of its own: it may need another version of `mcp` than ours."""
+
+    def install(folder):
+        _uv("venv", "--clear", "--python", sys.executable, folder)
+        _uv("pip", "install", "--compile-bytecode", "--python", folder / "bin" / "python", f"{package}=={release}")
+
+    return _once(f"{package}-{release}", install) / "bin" / package
+
+
+def conformance_fixture():
+    """The folder of the server that the conformance suite expects. It ships in the SDK's source distribution."""
+    name = f"mcp-{version('mcp')}"
+
+    def unpack(folder):
+        _uv(
+            "tool",
+            "run",
+            "pip",
+            "download",
+            "--no-deps",
+            "--no-binary",
+            "mcp",
+            "--dest",
+            folder,
+            f"mcp=={version('mcp')}",
+        )
+        with tarfile.open(folder / f"{name}.tar.gz") as archive:
+            wanted = [member for member in archive if "/everything-server/" in member.name]
+            archive.extractall(folder, wanted, filter="data")
+
+    return _once(name, unpack) / name / "examples" / "servers" / "everything-server"
