@@ -73,7 +73,7 @@ async def running(
         adapters = Adapters(Services(settings, http, live, vault, clock))
         stack.push_async_callback(adapters.close)
         catalog = Catalog(records, Compiler(adapters, environment, admin_key), live, clock)
-        catalog.compiler.every_secret.add([secret_key, settings.executor_secret or ""])
+        catalog.compiler.every_secret.add([secret_key, settings.executor_secret or "", settings.embeddings_key or ""])
         stack.push_async_callback(catalog.close)
         await catalog.open()
 
@@ -84,12 +84,13 @@ async def running(
         verifier = TokenVerifier(own_http, clock)
         sessions = Sessions(catalog, live, verifier, vault, clock)
         identities = Identities(catalog, sessions, verifier, jobs, vault, clock)
-        finder = Finder(catalog)
-        admission = Admission(identities, Limits(live, clock), jobs)
         telemetry = Telemetry(environment)
         stack.push_async_callback(telemetry.close)
         jobs.observe(telemetry.observe)
-        admission.tracing = telemetry.spans is not None
+        finder, limits = Finder(catalog), Limits(live, clock)
+        stack.push_async_callback(finder.close)
+        await finder.open(settings, own_http)
+        admission = Admission(identities, finder, limits, jobs, tracing=telemetry.spans is not None)
         slots = Slots(lambda: catalog.snapshot, live, clock, random)
         upstreams = Upstreams(live, rules, clock)
         runner = Runner(catalog, jobs, slots, upstreams, clock, random)
@@ -135,6 +136,7 @@ async def running(
             credentials=Credentials(catalog, vault, clock),
             sources=sources,
             finder=finder,
+            limits=limits,
             identities=identities,
             sessions=sessions,
             pipeline=pipeline,

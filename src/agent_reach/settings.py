@@ -41,6 +41,9 @@ class Settings(BaseSettings):
     drain_delay: Annotated[float, Field(ge=0, le=600)] = 0
     executor_endpoint: str | None = None
     executor_secret: StrongKey | None = Field(None, repr=False)
+    embeddings_model: str | None = None
+    embeddings_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    embeddings_key: str | None = Field(None, repr=False)
     public_url: str | None = None
     allowed_hosts: Commas = ()
     allowed_origins: Commas = ()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agent_reach.background import Background
 from agent_reach.catalog.compiler import Compiler
+from agent_reach.catalog.models import ModelTarget
 from agent_reach.catalog.snapshot import Snapshot
 from agent_reach.catalog.targets import ToolTarget
 from agent_reach.live.jobs import Clock
@@ -101,7 +102,7 @@ class Catalog:
         target = self.snapshot.space(tenant).targets.get(name)
         if not isinstance(target, ToolTarget):
             raise ReachError("not_found", f"The tool {name!r} has been removed.")
-        if target.version == version:
+        if target.version == version or isinstance(target, ModelTarget):
             return target
         if (tenant, name, version) not in self._old_tools:
             rows = await self.records.history(limit=1, tenant=tenant, kind="tools", name=name, version=version)

@@ -11,7 +11,7 @@ from agent_reach.model.errors import ReachError
 from agent_reach.model.identity import Administrator
 from agent_reach.model.wire import encode_sorted
 
-SWITCHABLE = ("apps", "agents", "users", "tools", "abilities", "sources")
+SWITCHABLE = ("apps", "agents", "users", "tools", "abilities", "sources", "models")
 
 
 class Plan:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
+from agent_reach.catalog.models import compile_model
 from agent_reach.catalog.snapshot import Connected, Key, Principal, Snapshot, Space
 from agent_reach.catalog.subscriptions import granted, subscribed_tools
 from agent_reach.catalog.targets import AbilityTarget, Target, ToolTarget
@@ -69,8 +70,12 @@ class SpaceBuilder:
             tools[name] = tool
             if problem is not None:
                 self._problems["tools", name] = problem
+        models = self._each("models", lambda row: compile_model(self._compiler, row, self._rows))
+        self._problems |= {("models", name): problem for name, (_, problem) in models.items() if problem is not None}
         abilities, offers = self._abilities(agents)
-        spellings = self._spellings([*tools.values(), *subscribed, *abilities])
+        spellings = self._spellings(
+            [*tools.values(), *subscribed, *abilities, *(model for model, _ in models.values())]
+        )
         targets = {name: target for name, target in sorted(spellings.items()) if target.name == name}
         self._check_references(targets, directory.callers, agents)
         owners = frozenset(body["owner"] for _, body in granted(draft, self._tenant.name))
@@ -191,7 +196,7 @@ class SpaceBuilder:
             assert isinstance(grants.definition, Agent)
             check(("agents", name), "backup", grants.definition.backup, agents, "other agent")
         for name, target in targets.items():
-            place = ("tools" if isinstance(target, ToolTarget) else "abilities", name)
+            place = (target.gate.switch.partition("/")[0], name)
             for caller in (target.policy.allow and target.policy.allow.apps) or ():
                 if not is_glob(caller) and caller != name:
                     check(place, "allow.apps", caller, callers, "app or agent")

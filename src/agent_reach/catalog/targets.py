@@ -58,6 +58,7 @@ class Target:
 
 class ToolTarget(Target):
     policy: Tool
+    takes_slot = True
 
     def __init__(self, tool: Tool, version: int, executor: Executor | ReachError, scrubber: Scrubber) -> None:
         """A tool whose executor is an error, such as a variable that is no longer set, refuses every call."""

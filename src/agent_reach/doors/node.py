@@ -17,6 +17,7 @@ from agent_reach.pipeline.control import Control
 from agent_reach.pipeline.executions import Executions
 from agent_reach.pipeline.finding import Finder
 from agent_reach.pipeline.identities import Identities
+from agent_reach.pipeline.limits import Limits
 from agent_reach.pipeline.pipeline import Pipeline
 from agent_reach.pipeline.sessions import Sessions
 from agent_reach.pipeline.slots import Slots
@@ -49,4 +50,5 @@ class Node:
     market: Market
     telemetry: Telemetry
     duties: Background
+    limits: Limits
     stopping: bool = False

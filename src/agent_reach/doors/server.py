@@ -7,6 +7,7 @@ from typing import Any
 
 from agent_reach.doors.agents import AgentDoor
 from agent_reach.doors.asgi import Endpoint, Http, Receive, Scope, Send
+from agent_reach.doors.chat.door import ChatDoor
 from agent_reach.doors.health import HealthDoor
 from agent_reach.doors.listing import ListingDoor
 from agent_reach.doors.logins import LoginDoor
@@ -15,6 +16,7 @@ from agent_reach.doors.metrics import MetricsDoor
 from agent_reach.doors.node import Node
 from agent_reach.doors.rest import RestDoor
 from agent_reach.doors.sockets import SocketDoor
+from agent_reach.doors.tool_calls import ToolCallsDoor
 from agent_reach.model.errors import ReachError, internal_error, suggest
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ class Doors:
         self.endpoints: list[Endpoint] = [
             *RestDoor(node).endpoints,
             *ListingDoor(node).endpoints,
+            *ToolCallsDoor(node).endpoints,
+            *ChatDoor(node).endpoints,
             *McpDoor(node).endpoints,
             *AgentDoor(node).endpoints,
             *LoginDoor(node).endpoints,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from agent_reach.model.definitions import Ability, Admin, Agent, App, ServerRules, Tenant, User
+from agent_reach.model.models import Model
 from agent_reach.model.shapes import Shape
 from agent_reach.model.sources import Source
 from agent_reach.model.tools import Tool
@@ -18,6 +19,7 @@ KINDS: dict[str, type[Shape]] = {
     "abilities": Ability,
     "tools": Tool,
     "sources": Source,
+    "models": Model,
 }
 SERVER = ""  # The `tenant` of a row that belongs to none.
 SERVER_KINDS = frozenset({"tenants", "admins", "settings"})
@@ -35,6 +37,7 @@ class Document(ServerRules):
     abilities: tuple[Ability, ...] = ()
     tools: tuple[Tool, ...] = ()
     sources: tuple[Source, ...] = ()
+    models: tuple[Model, ...] = ()
 
 
 class Row(Struct, frozen=True):

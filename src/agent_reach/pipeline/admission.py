@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from agent_reach.catalog.snapshot import Snapshot, Space
 from agent_reach.catalog.targets import AbilityTarget, Target, ToolTarget
 from agent_reach.live.jobs import Jobs
-from agent_reach.model.calls import Call, Request, Route
+from agent_reach.model.calls import Call, Event, Request, Route
 from agent_reach.model.errors import ReachError
 from agent_reach.model.identity import Identity
 from agent_reach.model.jobs import Job
 from agent_reach.model.wire import ANY, NULL, encode, freeze
+from agent_reach.pipeline.finding import Finder
 from agent_reach.pipeline.identities import Identities
 from agent_reach.pipeline.limits import Limits
 from agent_reach.pipeline.resolution import resolve_name, resolve_route
@@ -37,6 +38,7 @@ class Ticket(Struct, gc=False):
     text: bytes | None = None  # The arguments as JSON, once they are known to be within bounds.
     target: Target | None = None
     budget_until: float | None = None
+    events: tuple[Event, ...] = ()
 
 
 class Repeat(Exception):
@@ -47,11 +49,11 @@ class Repeat(Exception):
 
 
 class Admission:
-    tracing = False
-    """Whether spans are exported, so that a call without a trace context is given one."""
-
-    def __init__(self, identities: Identities, limits: Limits, jobs: Jobs) -> None:
+    def __init__(self, identities: Identities, finder: Finder, limits: Limits, jobs: Jobs, *, tracing: bool) -> None:
+        """`tracing` says that spans are exported, so that a call without a trace context is given one."""
+        self._tracing = tracing
         self._identities = identities
+        self._finder = finder
         self._limits = limits
         self._jobs = jobs
 
@@ -75,8 +77,8 @@ class Admission:
         ticket.text = freeze(ticket.arguments, "The arguments")
 
         ticket.who = who = await self._identities.for_user(ticket.who, request)
-        if who.lineage is None and (request.traceparent is not None or self.tracing):
-            context = caller_context(request.traceparent) or (new_context(ticket.audit_id) if self.tracing else None)
+        if who.lineage is None and (request.traceparent is not None or self._tracing):
+            context = caller_context(request.traceparent) or (new_context(ticket.audit_id) if self._tracing else None)
             ticket.who = who = replace(who, traceparent=context)
         space.directory.check_identity(who)
 
@@ -93,6 +95,9 @@ class Admission:
                 ticket.text = encode(ticket.arguments)
 
         assert ticket.route is not None
+        if ticket.route.intent is not None:
+            ticket.route, match = await self._finder.match(space, who, ticket.route)
+            ticket.events = (Event(ticket.now, "intent_matched", match),)
         destination, ticket.route = resolve_route(space, who, ticket.route)
         ticket.target = destination.target
         space.directory.check_grant(who, destination.target.gate, ticket.route.dest_agent)
@@ -178,6 +183,7 @@ def call_of(ticket: Ticket, masker: Masker | None) -> Call:
         (lineage.hop if lineage else 0) + (route is not None),
         arguments,
         budget_until=ticket.budget_until,
+        events=ticket.events,
     )
 
 

@@ -27,7 +27,14 @@ from agent_reach.records.ledger import CallFilter
 from agent_reach.rules import delivery, lifecycle
 from agent_reach.rules.claims import claim_writes, release_writes, upstream_key
 
-_SWITCH_FILTERS = {"apps": "caller", "agents": "caller", "users": "user_id", "tools": "target", "abilities": "target"}
+_SWITCH_FILTERS = {
+    "apps": "caller",
+    "agents": "caller",
+    "users": "user_id",
+    "tools": "target",
+    "abilities": "target",
+    "models": "target",
+}
 
 
 class Control:

@@ -84,6 +84,8 @@ class Runner:
     async def _run_in_slot(self, execution: Execution) -> Job:
         job, snapshot = execution.job, self._catalog.snapshot
         tenant, upstream = snapshot.space(job.who.tenant).tenant, execution.target.executor.upstream
+        if not execution.target.takes_slot:
+            return await self._attempts(execution, upstream)
         self._upstreams.check(tenant.name, upstream)
         turn = self._slots.take(tenant, upstream, job.who.caller)
         try:

@@ -166,6 +166,16 @@ class Scrubber:
                 text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(spelling)}(?![A-Za-z0-9])", HIDDEN, text)
         return text
 
+    def safe_length(self, text: str) -> int:
+        """How much of a text that will go on can be let out: what follows may be the start of a credential."""
+        safe = len(text)
+        for spelling in self._spellings:
+            start = text.find(spelling[0], max(0, len(text) - len(spelling)))
+            while start >= 0 and not spelling.startswith(text[start:]):
+                start = text.find(spelling[0], start + 1)
+            safe = safe if start < 0 else min(safe, start)
+        return safe
+
     def scrub_bytes(self, data: bytes) -> bytes:
         return self.scrub_text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 

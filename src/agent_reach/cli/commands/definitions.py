@@ -21,6 +21,7 @@ class Switchable(StrEnum):
     app = "app"
     agent = "agent"
     user = "user"
+    model = "model"
 
     @property
     def kind(self) -> str:
