@@ -47,6 +47,10 @@ class Settings(BaseSettings):
     public_url: str | None = None
     allowed_hosts: Commas = ()
     allowed_origins: Commas = ()
+    console_oidc_issuer: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    console_oidc_client_id: str = "agent-reach"
+    console_oidc_client_secret: str | None = Field(None, repr=False)
+    console_oidc_user_claim: str = "sub"
 
     @property
     def clustered(self) -> bool:

@@ -67,6 +67,7 @@ class Admin(Shape):
     role: AdminRole
     tenant: Name | None = None
     key_env: EnvName | None = Field(None, alias="keyEnv")
+    oidc_user: Text | None = None  # Who signs in to the console as this admin.
 
     @model_validator(mode="after")
     def _tenant_fits_role(self) -> Self:
