@@ -25,7 +25,7 @@ from agent_reach.settings import Settings
 if TYPE_CHECKING:
     from agent_reach.search.index import Floats, Index
     from agent_reach.search.meaning import Meaning
-    from agent_reach.search.ranking import Hit, Ranker
+    from agent_reach.search.ranking import Ranker
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ MAX_QUERY_CHARS = 6000
 _PATIENCE = 5  # Seconds that a search waits for vectors, counted from the change, and again for its query's.
 _RETRY_AFTER = 5
 _CANDIDATES = 5
+_QUICK = 1_000_000  # Entries times characters. Below this, a thread would cost more than the ranking.
+_ADVICE = "Name one in `abilities`, or say more exactly what is wanted."
 
 
 @dataclass
@@ -117,10 +119,10 @@ class Finder:
         if not scores or not intents.fits(intent, _entry(space, found.targets[0]), found.closeness):
             nearest = _in_words(found.targets or scope.targets[:_CANDIDATES], scores)
             advice = f"The candidates are: {nearest}. {_ADVICE}" if nearest else "There is none that you may call."
-            raise ReachError("not_found", f"No ability clearly fits this intent, so nothing was sent. {advice}")
+            raise ReachError("not_found", f"No ability clearly fits {intent!r}, so nothing was sent. {advice}")
         best, *rivals = (one for one in found.targets if scores[one.name] >= intents.CLEAR_LEAD * found.scores[0])
         if rivals:
-            message = f"Several abilities fit this intent, so nothing was sent: {_in_words([best, *rivals], scores)}."
+            message = f"Several abilities fit {intent!r}, so nothing was sent: {_in_words([best, *rivals], scores)}."
             raise ReachError("ambiguous_intent", f"{message} {_ADVICE}")
         chosen = replace(route, intent=None, abilities=(best.name,), dest_agent=reachable[best])
         said = intent if best.masker is None else best.masker.mask_text(intent)
@@ -132,7 +134,10 @@ class Finder:
             scope.ready = scope.ready or (shelf, await asyncio.to_thread(_ranker, shelf, scope.targets))
         shelf, ranker = scope.ready
         closeness = await self._closeness(shelf, query) if self._meaning is not None and scope.targets else None
-        hits: list[Hit] = ranker.rank(query, limit, closeness)
+        if len(scope) * len(query) < _QUICK:
+            hits = ranker.rank(query, limit, closeness)
+        else:
+            hits = await asyncio.to_thread(ranker.rank, query, limit, closeness)
         return Found(
             [scope.targets[hit.position] for hit in hits],
             [hit.score for hit in hits],
@@ -167,6 +172,8 @@ class Finder:
                 # A search that began before a change must not put the index back.
                 if tenant not in self._shelves or self._catalog.snapshot.spaces.get(tenant) is space:
                     self._shelves[tenant] = shelf
+                for gone in self._shelves.keys() - self._catalog.snapshot.spaces.keys():
+                    del self._shelves[gone]
             return shelf
 
     def _embed_changes(self) -> None:
@@ -189,9 +196,6 @@ class Finder:
             shelf.embedded.set()
             if shelf.vectors is None:
                 await asyncio.sleep(_RETRY_AFTER)
-
-
-_ADVICE = "Name one in `abilities`, or say more exactly what is wanted."
 
 
 def _restocked(old: Shelf | None, space: Space) -> Shelf:
