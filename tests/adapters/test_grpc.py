@@ -117,3 +117,14 @@ def test_credentials_travel_over_mutual_tls_on_each_tenants_own_connection(embed
 
 def test_only_the_operator_names_a_private_server(tenant, shop):
     tenant.admin("PUT", "/sources/shop", {"type": "grpc", "url": shop.url}, key=tenant.admin_key(), expect=403)
+
+
+def test_a_running_call_can_be_cancelled_after_its_twin_was_interrupted(tenant, shop):
+    define(tenant, shop, "Place")
+    twins = [tenant.execute("Place", {"hold": True}, wait=0).audit_id for _ in range(2)]
+    until(lambda: len(shop.wishes) == 2)
+    for audit_id in twins:
+        assert tenant.request("POST", f"/v1/calls/{audit_id}/cancel").status_code < 500
+        answer = tenant.read(audit_id, 20)
+        assert (answer.status, answer.code) == ("cancelled", "interrupted")
+    until(lambda: len(shop.ended) == 2)
