@@ -219,6 +219,17 @@ def test_a_user_or_an_admin_disconnects_an_account(tenant, provider):
     link_for(tenant, ana)
 
 
+def test_listing_a_sources_tools_uses_no_users_token(tenant, provider):
+    spec = provider.answer("/api.json", {"openapi": "3.0.0", "paths": {"/me": {"get": {}}}})
+    auth = provider.personal | {"listing": {"type": "bearer", "keyEnv": "UPSTREAM_KEY"}}
+    define(tenant, provider, provider.personal)
+    token = connect(tenant, "ana")
+    tenant.define("sources", "api", type="openapi", spec=spec, base_url=provider.url, auth=auth)
+    assert provider.seen[-1].headers["authorization"] == f"Bearer {UPSTREAM_KEY}"
+    assert tenant.execute("api.get_me", key=token).output["person"] == "ana"
+    assert tenant.execute("api.get_me", key=tenant.session("bo")["token"]).code == "login_required"
+
+
 def test_any_node_serves_the_callback_and_one_refresh_serves_all_nodes(postgres, provider):
     with Redis() as redis:
         shared = {"AGENT_REACH_DATABASE_URL": postgres.new_database(), "AGENT_REACH_REDIS_URL": redis.url}

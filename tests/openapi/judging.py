@@ -60,7 +60,7 @@ def judge(tenant, upstream, file, rounds):
     tools = {tool["name"][4:]: tool["parameters"] for tool in tenant.request("GET", "/v1/tools").json()["tools"]}
     report = Report(len(operations), len(tools), schema_bytes=[len(json.dumps(one)) for one in tools.values()])
     for name in tools:
-        validator = _validator(document, *operations[name], upstream.url)
+        validators = _validators(document, *operations[name], upstream.url)
         for seed, fullness in enumerate(rounds):
             arguments = example(tools[name], Random(f"{name} {seed}"), fullness)
             upstream.seen.clear()
@@ -68,13 +68,20 @@ def judge(tenant, upstream, file, rounds):
             report.requests += 1
             assert answer.status == "succeeded", (name, arguments, answer)
             (seen,) = upstream.seen
-            if list(validator.iter_errors(_request(seen, upstream.url))):
-                second = _validator(lenient, *operations[name], upstream.url)
-                if errors := list(second.iter_errors(_request(seen, upstream.url))):
-                    report.refused.setdefault(name, _complaint(errors[0]))
+            request = _request(seen, upstream.url)
+            if _refusal(validators, request):
+                if error := _refusal(_validators(lenient, *operations[name], upstream.url), request):
+                    report.refused.setdefault(name, _complaint(error))
                 else:
                     report.overlapping.add(name)
     return report
+
+
+def _refusal(validators, request):
+    for validator in validators:
+        if (error := next(validator.iter_errors(request), None)) is None:
+            break
+    return error
 
 
 def _complaint(error):
@@ -90,7 +97,7 @@ def _request(seen, host):
     return _Request(host, unquote(path), seen.method.lower(), parameters, seen.body or None, content_type)
 
 
-def _validator(document, path, method, host):
+def _validators(document, path, method, host):
     """For one operation, since some paths differ only in a fragment or a query, which no router can tell apart."""
     item = document["paths"][path]
     operation = {key: value for key, value in item[method].items() if key not in ("servers", "security")}
@@ -101,10 +108,12 @@ def _validator(document, path, method, host):
     spec = SchemaPath.from_dict(document | {"paths": paths, "servers": [{"url": host}], "security": []})
     readers = {"application/json-patch+json": lambda data, **_: json.loads(data)}
     if not document.get("openapi", "").startswith("3.1"):
-        return V30RequestValidator(spec, extra_media_type_deserializers=readers)
+        return [V30RequestValidator(spec, extra_media_type_deserializers=readers)]
     # For 3.1 it leaves files and untyped parts as bytes, which are then no JSON Schema type at all.
     readers["application/octet-stream"] = readers["application/sdp"] = _untyped_part
-    return V31RequestValidator(spec, extra_media_type_deserializers=readers)
+    # Nor does it read numbers and booleans in text parts, so either reading of those parts may do.
+    readings = (readers, readers | {"text/plain": _untyped_part})
+    return [V31RequestValidator(spec, extra_media_type_deserializers=reading) for reading in readings]
 
 
 def _untyped_part(data, **_):

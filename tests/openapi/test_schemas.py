@@ -79,7 +79,7 @@ paths:
           application/json; charset=utf-8:
             schema:
               properties:
-                code: {type: string, pattern: "[z-a](?<", required: true, maxLength: "5", example: {$ref: nowhere}}
+                code: {type: string, pattern: "[z-a](?<", required: "true", maxLength: "5", example: {$ref: nowhere}}
                 when: {type: Date, format: dateTime, description: 12}
                 pair: {type: array, items: [{type: string}, {type: integer}]}
       responses: {200: {description: ok, content: {application/vnd.a+json: {schema: {$ref: "missing.yaml"}}}}}
@@ -91,6 +91,7 @@ paths:
     assert seen.headers["accept"].startswith("application/vnd.a+json")
     assert [api.sent("add", good | {"v": v}).target[-3:] for v in ("1.5", "on")] == ["1.5", "=on"]
     assert api.refuses("add", good | {"id": 0})
+    assert api.refuses("add", good | {"code": "too long"})
     assert api.refuses("add", good | {"pair": [1]})
     assert api.refuses("add", {name: value for name, value in good.items() if name != "code"})
 
@@ -115,6 +116,8 @@ def test_prose_is_given_up_before_rules_and_rules_only_past_the_limit(api):
 def test_references_that_multiply_stay_small(api):
     schemas = {f"S{n}": {"allOf": [record(a=ref(f"S{n + 1}")), record(b=ref(f"S{n + 1}"))]} for n in range(60)}
     stacked = {f"T{n}": {"allOf": [ref(f"T{n + 1}")] * 10} for n in range(30)} | {"T30": record(a=TEXT)}
-    paths = {"/a": post("a", ref("S0")), "/b": get("b", parameter("q", "query", ref("T0")))}
-    assert api.define(paths, components(**schemas, **stacked, S60=TEXT))["tools"] == ["api.a", "api.b"]
+    copied = {f"U{n}": record(**{k: {"allOf": [ref(f"U{n + 1}"), record(z=TEXT)]} for k in "ab"}) for n in range(40)}
+    stacked |= copied | {"U40": record(a=TEXT)}
+    paths = {"/c": post("c", ref("U0")), "/a": post("a", ref("S0")), "/b": get("b", parameter("q", "query", ref("T0")))}
+    assert api.define(paths, components(**schemas, **stacked, S60=TEXT))["tools"] == ["api.a", "api.b", "api.c"]
     assert len(json.dumps(api.schema("a"))) < 10_000

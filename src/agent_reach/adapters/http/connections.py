@@ -83,8 +83,8 @@ class Connections:
 
     async def find(self, ticket: str, proof: str = "nonce") -> tuple[Link, int]:
         signed = self._services.vault.verify(ticket) or ""
-        if signed.startswith("link~") and signed.count("~") == 3:
-            _, tenant, account, given = signed.split("~")
+        if signed.startswith("link,") and signed.count(",") == 3:
+            _, tenant, account, given = signed.split(",")
             link, version = await self._tokens.read(tenant, f"link/{account}", Link)
             if link and link.expires_at > self._clock() and hmac.compare_digest(getattr(link, proof), given):
                 return link, version
@@ -183,7 +183,7 @@ class Connections:
             raise _spent() from None
 
     def _ticket(self, link: Link, proof: str) -> str:
-        return self._services.vault.sign(f"link~{link.issuer.tenant}~{link.account}~{proof}")
+        return self._services.vault.sign(f"link,{link.issuer.tenant},{link.account},{proof}")
 
     def _callback(self, link: Link) -> str:
         return f"{self.base_url}{CALLBACK}/{provider_of(link.auth)}"

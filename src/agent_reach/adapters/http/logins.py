@@ -13,6 +13,8 @@ from agent_reach.adapters.http.urls import checked_origin
 from agent_reach.model.errors import Effect, ReachError
 from agent_reach.rules.claims import digest
 
+_NO_DIGITS = str.maketrans("0123456789", "ghijklmnop")  # A mask could take digits in a link for a card number.
+
 
 class Login:
     def __init__(self, services: Services, auth: Auth, access: Access, origin: str, trust: Trust | None) -> None:
@@ -62,7 +64,7 @@ class Login:
             message = f"This tool acts with a user's own account at {self._origin}. Call it within that user's session."
             raise ReachError("forbidden", message, effect=Effect.NONE)
         else:
-            account = digest(self._name, user)
+            account = digest(self._name, user).translate(_NO_DIGITS)
             token = await self._tokens.current(tenant, PERSONAL + account, self._refresh, patience, rejected)
             if token is None:
                 raise await self._invitation(user, account)

@@ -1,7 +1,7 @@
 """Choosing how an operation's body travels, and the schema of what the caller gives for it."""
 
 from agent_reach.adapters.http.issuers import FORM
-from agent_reach.adapters.openapi.documents import unusable
+from agent_reach.adapters.openapi.documents import is_true, unusable
 from agent_reach.adapters.openapi.plans import Body, Part
 from agent_reach.adapters.openapi.schemas import Json, Schemas, types_of
 
@@ -21,7 +21,7 @@ _PREFERRED = ("json", "form", "multipart", "file", "text")
 
 def read_body(source: Json, schemas: Schemas) -> tuple[Body, Json] | None:
     """An upload is preferred where there is a choice, since no other form can carry one; after that, JSON."""
-    required = source.get("required") is True
+    required = is_true(source.get("required"))
     choices = [_choice(name, media or {}, required, schemas) for name, media in (source.get("content") or {}).items()]
     if not choices:
         return None
@@ -61,7 +61,7 @@ def _part(encoding: Json) -> Part:
     style = encoding.get("style", "form" if "explode" in encoding else None)
     content_type = str(encoding.get("contentType", "")).partition(",")[0].strip()
     usable = content_type and content_type.isprintable() and "*" not in content_type
-    return Part(style, bool(encoding.get("explode", style in (None, "form"))), content_type if usable else None)
+    return Part(style, is_true(encoding.get("explode", style in (None, "form"))), content_type if usable else None)
 
 
 def _with_file_fields(schema: Json, parts: dict[str, Part], schemas: Schemas, depth: int) -> Json:

@@ -9,7 +9,8 @@ from agent_reach.model.text import let_others_run
 from agent_reach.model.wire import encode
 
 PROSE_BYTES = 8_000  # Beyond this, descriptions are shortened.
-_PROSE_STEPS = ((600, 300), (300, 100), (200, 0))  # Characters for an argument, and for what is inside one.
+# Characters to describe an argument, and what is inside one.
+_FULL, _SHORT, _OUTER_ONLY, _LEANEST = (600, 300), (300, 100), (200, 0), (60, 0)
 _DEEPEST_INLINED = 20
 _MOST_LEVELS = 32
 _OF_THE_SURFACE = ("type", "description")
@@ -20,14 +21,16 @@ def compacted(root: Json, schemas: Schemas, max_bytes: int) -> Json:
     depth = max(levels.values(), default=0)
     while True:
         whole = _bundled(root, schemas, {name for name, level in levels.items() if level <= depth})
-        leanest = _reworded(whole, *_PROSE_STEPS[-1], 0)
+        leanest = _reworded(whole, *_LEANEST, 0)
         let_others_run()
         if (size := len(encode(leanest))) <= max_bytes or depth == 0:
             break
         depth -= 1
     room = min(PROSE_BYTES, max_bytes)
-    fuller = (_reworded(whole, *step, 0) for step in _PROSE_STEPS[:-1] if size < room)
-    return next((schema for schema in fuller if len(encode(schema)) <= room), leanest)
+    for step, most in ((_FULL, room), (_SHORT, room), (_OUTER_ONLY, max_bytes)):
+        if size < most and len(encode(schema := _reworded(whole, *step, 0))) <= most:
+            return schema
+    return leanest
 
 
 def shortened(text: str, most: int) -> str:

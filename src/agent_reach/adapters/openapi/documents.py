@@ -25,6 +25,11 @@ def is_url(place: str) -> bool:
     return place.lower().startswith(("http://", "https://"))
 
 
+def is_true(flag: Any) -> bool:
+    """Some generators quote their booleans."""
+    return flag is True or flag in ("true", "True")
+
+
 def unusable(cause: str) -> ReachError:
     return ReachError("invalid_definition", cause)
 

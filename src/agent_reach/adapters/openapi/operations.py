@@ -1,6 +1,7 @@
 """From a document's operations to tools: a name, a schema for the arguments, and a plan for the request."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from agent_reach.adapters.http.urls import PLACEHOLDER, leaves_its_place
 from agent_reach.adapters.openapi import swagger
 from agent_reach.adapters.openapi.bodies import read_body
 from agent_reach.adapters.openapi.compacting import compacted, shortened
-from agent_reach.adapters.openapi.documents import Documents, unusable
+from agent_reach.adapters.openapi.documents import Documents, is_true, unusable
 from agent_reach.adapters.openapi.plans import Body, Parameter, Plan, Requirement, Server
 from agent_reach.adapters.openapi.schemas import Json, Schemas, types_of
 from agent_reach.adapters.openapi.security import described
@@ -157,11 +158,14 @@ class Api:
             elif style not in STYLES[place]:
                 style = STYLES[place][0]
             argument = _free(_legal(name)[:56] or place, place, schema["properties"])
-            explode = bool(one.get("explode", style == "form"))
-            plan.parameters[argument] = Parameter(name, place, style, explode, one.get("allowReserved") is True)
-            note = {"description": str(one["description"])} if one.get("description") else {}
+            explode = is_true(one.get("explode", style == "form"))
+            plan.parameters[argument] = Parameter(name, place, style, explode, is_true(one.get("allowReserved")))
+            text = (
+                f"{'' if name.isascii() else f'{name}. '}{one.get('description') or ''}"  # Or its name would be lost.
+            )
+            note = {"description": text} if text else {}
             schema["properties"][argument] = self._schemas.convert(value) | note
-            if place == "path" or one.get("required") is True:
+            if place == "path" or is_true(one.get("required")):
                 schema["required"].append(argument)
         return plan
 
@@ -221,6 +225,7 @@ def _named(operations: list[Operation]) -> list[Operation]:
 
 
 def _legal(name: str) -> str:
+    name = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
     return name if _ARGUMENT.fullmatch(name) else re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("_")
 
 
@@ -241,5 +246,5 @@ def _description(operation: Operation, source: Json) -> str:
     summary, text = (str(source.get(key) or "").strip() for key in ("summary", "description"))
     if summary and not text.startswith(summary.rstrip(".")):
         text = f"{summary.rstrip('.')}. {text}" if text else summary
-    deprecated = "Deprecated. " if source.get("deprecated") is True else ""
+    deprecated = "Deprecated. " if is_true(source.get("deprecated")) else ""
     return deprecated + shortened(text or f"{operation.method} {operation.path}", 1000)

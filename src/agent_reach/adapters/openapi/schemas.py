@@ -6,8 +6,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from agent_reach.adapters.http.urls import as_text
-from agent_reach.adapters.openapi.documents import Documents, unusable
+from agent_reach.adapters.openapi.documents import Documents, is_true, unusable
 from agent_reach.model.errors import ReachError
+from agent_reach.model.wire import encode
 from agent_reach.rules.schemas import Schema
 
 Json = dict[str, Any]
@@ -20,6 +21,8 @@ _TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _IDLE_FORMATS = ("int32", "int64", "float", "double")
+_NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18})?")
+_MOST_MERGED_BYTES = 100_000  # Merging copies, and copies of copies would double at each level.
 _PLAIN_OBJECT = frozenset({"type", "properties", "required", "description", "deprecated"})
 
 
@@ -62,7 +65,7 @@ class Schemas:
         for key in ONE:
             if isinstance(source.get(key), dict) or source.get(key) is False:
                 schema[key] = False if source[key] is False else self.convert(source[key])
-        if source.get("additionalProperties") is True:
+        if is_true(source.get("additionalProperties")):
             schema["additionalProperties"] = {}
         for key in NAMED:
             if isinstance(source.get(key), dict):
@@ -87,7 +90,7 @@ class Schemas:
         if "allOf" in schema:
             schema = self._merged(schema)
         self._for_requests(source, schema)
-        return _or_null(schema) if source.get("nullable") is True or source.get("x-nullable") is True else schema
+        return _or_null(schema) if is_true(source.get("nullable")) or is_true(source.get("x-nullable")) else schema
 
     def _name(self, reference: str) -> str:
         if reference not in self._names:
@@ -128,6 +131,8 @@ class Schemas:
                 merged["properties"][name] = joined(merged["properties"].get(name, {}), one)
             merged["required"] += [name for name in part.get("required", ()) if name not in merged["required"]]
             merged |= {key: part[key] for key in ("description", "additionalProperties") if key in part}
+        if len(encode(merged)) > _MOST_MERGED_BYTES:
+            return schema
         types = [part["type"] for part in parts if "type" in part]
         return ({"type": "object" if "object" in types else types[0]} if types else {}) | merged
 
@@ -138,7 +143,7 @@ class Schemas:
         parts = [part for part in self._with_parts(source) if isinstance(part.get("properties"), dict)]
         fields = [field for part in parts for field in part["properties"].items()]
         hidden = {name for name, one in fields if self._read_only(one)}
-        marked = [name for name, one in fields if isinstance(one, dict) and one.get("required") is True]
+        marked = [name for name, one in fields if isinstance(one, dict) and is_true(one.get("required"))]
         required = [name for name in dict.fromkeys([*schema.pop("required", ()), *marked]) if name not in hidden]
         if "properties" in schema:
             schema["properties"] = {name: one for name, one in schema["properties"].items() if name not in hidden}
@@ -157,8 +162,8 @@ class Schemas:
         return found
 
     def _read_only(self, source: Any) -> bool:
-        stated = (part["readOnly"] for part in self._with_parts(source) if isinstance(part.get("readOnly"), bool))
-        return bool(next(stated, False))
+        stated = (part["readOnly"] for part in self._with_parts(source) if "readOnly" in part)
+        return is_true(next(stated, False))
 
 
 def joined(first: Json, second: Json) -> Json:
@@ -195,14 +200,14 @@ def _constraints(source: Json) -> Json:
         if key in source and (key == "const" or source[key] is not None):
             schema[key] = _as_typed(source[key], types)
     for key in _COUNTS + _BOUNDS:
-        number = source.get(key)
+        number = _as_typed(source.get(key), ["number"])
         if isinstance(number, int | float) and not isinstance(number, bool):
             if key in _COUNTS and number >= 0:
                 schema[key] = int(number)
             elif key in _BOUNDS and (key != "multipleOf" or number > 0):
                 schema[key] = number
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if source.get(exclusive) is True and bound in schema:
+        if is_true(source.get(exclusive)) and bound in schema:
             schema[exclusive] = schema.pop(bound)
     if isinstance(pattern := source.get("pattern"), str):
         pattern = pattern[1:-1] if pattern.startswith("/^") and pattern.endswith("/") else pattern
@@ -212,15 +217,15 @@ def _constraints(source: Json) -> Json:
         schema["required"] = list(dict.fromkeys(map(as_text, source["required"])))
     if isinstance(source.get("dependentRequired"), dict):
         schema["dependentRequired"] = source["dependentRequired"]
-    return schema | {key: True for key in ("uniqueItems", "deprecated") if source.get(key) is True}
+    return schema | {key: True for key in ("uniqueItems", "deprecated") if is_true(source.get(key))}
 
 
 def _as_typed(value: Any, types: list[str]) -> Any:
     """An unquoted `1.0` among strings is text, and a quoted `"1"` among integers a number."""
     if types == ["string"] and isinstance(value, int | float):
         return as_text(value)
-    if types in (["integer"], ["number"]) and isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,18}", value):
-        return int(value)
+    if types in (["integer"], ["number"]) and isinstance(value, str) and _NUMBER.fullmatch(value):
+        return float(value) if "." in value else int(value)
     return value == "true" if types == ["boolean"] and value in ("true", "false") else value
 
 

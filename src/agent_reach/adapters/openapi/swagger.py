@@ -3,6 +3,7 @@
 from typing import Any
 
 from agent_reach.adapters.http.issuers import FORM
+from agent_reach.adapters.openapi.documents import is_true
 from agent_reach.adapters.openapi.schemas import Json
 
 _STYLES = {"ssv": "spaceDelimited", "pipes": "pipeDelimited", "tsv": "tabDelimited"}
@@ -37,7 +38,7 @@ def operation(document: Json, source: Json, parameters: list[Json]) -> tuple[lis
         body = whole | {"content": dict.fromkeys(consumes or ["application/json"], media)}
     elif fields:
         multipart = "multipart/form-data" in consumes and FORM not in consumes
-        required = [str(one["name"]) for one in fields if one.get("required")]
+        required = [str(one["name"]) for one in fields if is_true(one.get("required"))]
         schema = {"type": "object", "properties": {str(one["name"]): _value(one) for one in fields}}
         media = {
             "schema": schema | {"required": required},
