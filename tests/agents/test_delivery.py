@@ -28,20 +28,23 @@ def test_with_no_receiver_a_message_waits_and_its_sender_is_told_at_once(either)
     assert (either.read(sent.audit_id, 30).http, either.read(sent.audit_id).output) == (200, "done")
 
 
-async def test_a_handler_that_outlasts_its_lease_many_times_runs_once(either):
-    starts = []
+async def test_a_forty_second_handler_runs_once(embedded_server, cluster_server):
+    async def on(tenant, timeout):
+        starts = []
 
-    async def slow(payload):
-        starts.append(payload)
-        await asyncio.sleep(6)
-        return "done"
+        async def slow(payload):
+            starts.append(payload)
+            await asyncio.sleep(40)
+            return "done"
 
-    async with (
-        agent_of(either, "a.b.c.v1", ["work"], slow, idempotent=True),
-        Client(either.url, key=either.key) as client,
-    ):
-        result = await client.send(1, abilities="work", timeout=2)
-    assert (result.output, result.meta.attempts, starts) == ("done", 1, [1])
+        agent = agent_of(tenant, "a.b.c.v1", ["work"], slow, idempotent=True)
+        async with agent, Client(tenant.url, key=tenant.key) as client:
+            result = await client.send(1, abilities="work", timeout=timeout, wait=120)
+        return result.output, result.meta.attempts, starts
+
+    # Together, as each only sleeps.
+    runs = [on(server.tenant(), timeout) for server in (embedded_server, cluster_server) for timeout in (None, 5)]
+    assert await asyncio.gather(*runs) == [("done", 1, [1])] * 4
 
 
 def test_silence_ends_a_message_as_unknown_and_a_late_answer_cannot_change_that(either):
