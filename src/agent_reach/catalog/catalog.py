@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -59,7 +60,7 @@ class Catalog:
         """The snapshot, or `unavailable` if a revocation on another node might be missing from it."""
         if self._live.shared and self._clock() - self._confirmed_at > _TRUSTED_FOR:
             if self._confirming is None or self._confirming.done():
-                self._confirming = self._background.spawn(self.refresh(), "confirming the definitions")
+                self._confirming = self._background.spawn(self._refresh_quietly(), "confirming the definitions")
             await asyncio.wait([self._confirming], timeout=2)
             if self._clock() - self._confirmed_at > _TRUSTED_FOR:
                 message = "This node cannot confirm with the database that its definitions are current. Try again."
@@ -72,6 +73,10 @@ class Catalog:
             async with self._lock:
                 await self._load()
         self._confirmed_at = max(self._confirmed_at, asked_at)
+
+    async def _refresh_quietly(self) -> None:
+        with suppress(ReachError):  # The periodic refresh logs an outage once; this one runs for each request.
+            await self.refresh()
 
     async def change(
         self, plan: Planner, by: str, *, dry_run: bool = False, must_work: Collection[tuple[str, str, str]] = ()
