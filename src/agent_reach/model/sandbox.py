@@ -12,7 +12,7 @@ Risk = Literal["low", "high"]
 
 _IMAGE = re.compile(r"([A-Za-z0-9][\w./:-]*@)?sha256:[0-9a-f]{64}", re.ASCII)
 _HOST = re.compile(r"((?:\*\.)?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?")
-_INTERPRETER = re.compile(r"(python|pypy|node|nodejs|bun|ruby|perl|php|sh|bash|dash|zsh)[\d.]*")
+INTERPRETER = re.compile(r"(python|pypy|node|nodejs|bun|ruby|perl|php|sh|bash|dash|zsh)[\d.]*")
 
 
 def host_and_port(entry: str) -> tuple[str, int | None]:
@@ -24,7 +24,7 @@ def host_and_port(entry: str) -> tuple[str, int | None]:
 
 def script_index(command: tuple[str, ...]) -> int | None:
     """Where the script is in a command such as `node --no-warnings server.js`."""
-    if _INTERPRETER.fullmatch(Path(command[0]).name):
+    if INTERPRETER.fullmatch(Path(command[0]).name):
         for index, word in enumerate(command[1:], 1):
             if word in ("-c", "-m", "--eval"):
                 break

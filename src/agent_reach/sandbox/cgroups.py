@@ -1,11 +1,13 @@
 """Limits that the kernel keeps for a whole process tree. Every group is made below the server's own."""
 
 import os
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
 
 from agent_reach.sandbox.launch import MB, Launch, Limit
+from agent_reach.sandbox.usage import peek
 
 CONTROLLERS = ("memory", "pids", "cpu")
 _PERIOD = 100_000
@@ -17,6 +19,12 @@ class Cgroup:
     def __init__(self, folders: dict[str, Path], unified: bool) -> None:
         self.folders = folders
         self._unified = unified
+        self._counters: list[tuple[Limit, str, re.Pattern[bytes]]] = []
+        if "memory" in folders:
+            file = folders["memory"] / ("memory.events" if unified else "memory.oom_control")
+            self._counters.append(("memory", str(file), re.compile(rb"oom_kill [1-9]")))
+        if "pids" in folders:
+            self._counters.append(("processes", str(folders["pids"] / "pids.events"), re.compile(rb"max [1-9]")))
 
     def joining(self) -> list[str]:
         """The start of a command that enters the group before the rest of it runs."""
@@ -32,24 +40,22 @@ class Cgroup:
             if self._unified:
                 self._set("memory", "memory.swap.max", 0)
             else:
+                self._set("memory", "memory.swappiness", 0)
                 self._set("memory", "memory.memsw.limit_in_bytes", memory)
         self._set("pids", "pids.max", launch.processes + helpers)
         if quota:
             self._set("cpu", "cpu.max" if self._unified else "cpu.cfs_quota_us", quota)
 
     def reached(self) -> Limit | None:
-        if self._count("memory", "memory.events" if self._unified else "memory.oom_control", "oom_kill"):
-            return "memory"
-        return "processes" if self._count("pids", "pids.events", "max") else None
+        for limit, file, sign in self._counters:
+            with suppress(OSError):
+                if sign.search(peek(file)):
+                    return limit
+        return None
 
     def _set(self, controller: str, file: str, value: int) -> None:
         if controller in self.folders:
             (self.folders[controller] / file).write_text(str(value))
-
-    def _count(self, controller: str, file: str, key: str) -> int:
-        with suppress(KeyError, OSError):
-            return int(dict(map(str.split, (self.folders[controller] / file).read_text().splitlines()))[key])
-        return 0
 
 
 class Cgroups:
@@ -62,6 +68,9 @@ class Cgroups:
         """By controller, for those that this process may use."""
         with suppress(OSError):
             self._claim(proc)
+        with suppress(KeyError, OSError):  # However busy the tools are, the server keeps most of its core.
+            file, weight = ("cpu.weight", "50") if self.unified else ("cpu.shares", "512")
+            (self.roots["cpu"] / file).write_text(weight)
 
     def create(self, tenant: str) -> Cgroup:
         name = secrets.token_hex(6)

@@ -13,19 +13,22 @@ from functools import partial
 from pathlib import Path
 
 from agent_reach.background import Background
-from agent_reach.model.errors import Effect, ReachError
+from agent_reach.model.errors import ReachError
 from agent_reach.model.sandbox import Sandbox
 from agent_reach.model.wire import encode
 from agent_reach.sandbox.backends.bubblewrap import Bubblewrap
+from agent_reach.sandbox.backends.containers import Containers
 from agent_reach.sandbox.backends.contract import INSIDE, NEEDS_CGROUPS, Backend, Plan
+from agent_reach.sandbox.backends.native import Landlock, PlainProcess
 from agent_reach.sandbox.cgroups import Cgroups
 from agent_reach.sandbox.inside.warden import clear
 from agent_reach.sandbox.installations import system_paths
-from agent_reach.sandbox.launch import Launch, cannot_run
+from agent_reach.sandbox.launch import CannotRun, Launch
 from agent_reach.sandbox.process import Process
+from agent_reach.sandbox.usage import Census
 
-BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (Bubblewrap,)}
-_AUTOMATIC = ("bubblewrap",)
+BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (Bubblewrap, Landlock, Containers, PlainProcess)}
+_AUTOMATIC = ("bubblewrap", "landlock")
 _PROBE = Sandbox(memory_mb=24)
 _POLL_SECONDS = 0.25
 _FIXES = {"cpu": NEEDS_CGROUPS, "processes": NEEDS_CGROUPS, "network": "only bubblewrap can grant hosts"}
@@ -45,6 +48,18 @@ class Finding:
             if self.problem is None and getattr(sandbox, key) and key not in self.means:
                 return f"it cannot enforce `sandbox.{key}` here; {fix}. Or remove that key."
         return self.problem
+
+
+async def sandbox_problem() -> str | None:
+    """Why this machine cannot sandbox a low-risk Python tool, with the fix, or None if it can."""
+    host = Host()
+    try:
+        await host.backend_for(Sandbox())
+    except CannotRun as error:
+        return error.why
+    finally:
+        await host.close()
+    return None
 
 
 def exposure(paths: Sequence[Path], private: Path) -> Path | None:
@@ -75,7 +90,7 @@ class Host:
             if (objection := finding.objection(sandbox)) is None:
                 return finding.backend
             objections.append(f"{name}: {objection}")
-        raise cannot_run(f"no sandbox on this host fits it. {' '.join(objections)} See `agent-reach doctor`.")
+        raise CannotRun(f"this host has no suitable sandbox. {' '.join(objections)} See `agent-reach doctor`.")
 
     async def finding(self, name: str) -> Finding:
         if name not in self._findings:
@@ -108,7 +123,7 @@ class Host:
                 await plan.egress.close()
             if isinstance(error, ReachError):
                 raise
-            raise ReachError("unavailable", f"The sandbox did not start: {error}.", effect=Effect.NONE) from None
+            raise CannotRun(f"its sandbox did not start: {error}.", "unavailable") from None
         finally:
             for descriptor in plan.descriptors:
                 os.close(descriptor)
@@ -134,8 +149,9 @@ class Host:
 
     async def _enforce(self) -> None:
         def enforce(processes: list[Process]) -> None:
+            census = Census()
             for process in processes:
-                process.enforce()
+                process.enforce(census)
 
         if self._running:
             await asyncio.to_thread(enforce, list(self._running))
@@ -145,10 +161,10 @@ class Host:
         try:
             version = await asyncio.to_thread(backend.check)
             problem = await self._try_out(backend) if name in _AUTOMATIC else None
-        except ReachError as error:
+        except CannotRun as error:
             if error.code == "unavailable":
                 del self._findings[name]  # The host was short of something, so the next call asks again.
-            return Finding(backend, problem=error.message.partition(": ")[2])
+            return Finding(backend, problem=error.why)
         return Finding(backend, version, problem, {} if problem else backend.means())
 
     async def _try_out(self, backend: Backend) -> str | None:
@@ -163,7 +179,7 @@ class Host:
                 async with asyncio.timeout(60):
                     said, complaint = await asyncio.gather(process.stdout.read(), process.stderr.read())
             except TimeoutError:
-                raise ReachError("unavailable", "The probe failed: it gave no answer within a minute.") from None
+                raise CannotRun("its probe gave no answer within a minute.", "unavailable") from None
             finally:
                 await process.kill()
         started, *reached = said.decode().split() or [""]

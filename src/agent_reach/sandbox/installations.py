@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from cachetools.func import ttl_cache
+
 from agent_reach.model.sandbox import script_index
-from agent_reach.sandbox.launch import cannot_run
+from agent_reach.sandbox.launch import CannotRun
 from agent_reach.sandbox.modules import sources_of
 
 # Never a whole prefix: applications and their settings live in places such as /usr/src and /usr/local/etc.
@@ -41,10 +43,11 @@ def locate(program: str) -> Path:
     found = shutil.which(program)
     if found is None:
         where = "is not an executable file" if "/" in program else "is not on the PATH"
-        raise cannot_run(f"{program} {where} of the host that runs tools.")
+        raise CannotRun(f"{program} {where} of the host that runs tools.")
     return Path(os.path.normpath(Path(found).absolute()))
 
 
+@ttl_cache(maxsize=1024, ttl=2)
 def installation_of(command: tuple[str, ...]) -> Installation:
     words, search = [str(locate(command[0])), *command[1:]], list[str]()
     paths = list(_of_program(Path(words[0]), search))
@@ -106,7 +109,7 @@ def _interpreter_of(program: Path) -> str | None:
         with program.open("rb") as file:
             head = os.fsdecode(file.read(512))
     except OSError as error:
-        raise cannot_run(f"{program} cannot be read: {error.strerror}.") from None
+        raise CannotRun(f"{program} cannot be read: {error.strerror}.") from None
     # The second form is what pip and uv write when a venv's path is long or has a space.
     match = re.match(r"""#!/bin/sh\n'''exec' ["']?(/[^"'\n]+?)["']? "\$0\"""", head) or re.match(
         r"#! *(?:\S*/env +(?:-S +)?)?(\S+)", head

@@ -1,7 +1,7 @@
 """Which files make up a Python tool: its own, and the modules beside it that it imports."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from agent_reach.model.errors import ReachError
@@ -9,13 +9,15 @@ from agent_reach.model.errors import ReachError
 MAX_BYTES = 8 * 1024 * 1024
 
 
-def sources_of(file: Path) -> dict[Path, bytes]:
+def sources_of(file: Path, before_reading: Callable[[Path], None] | None = None) -> dict[Path, bytes]:
     """The rest of the folder stays unseen, since it often holds the configuration and the data folder."""
     found: dict[Path, bytes] = {}
     waiting, size = [file], 0
     while waiting:
         if (path := waiting.pop()) in found:
             continue
+        if before_reading is not None:
+            before_reading(path)
         try:
             if (size := size + path.stat().st_size) > MAX_BYTES:
                 raise ReachError("invalid_definition", f"{file} and its modules exceed {MAX_BYTES // 2**20} MB")

@@ -12,17 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent_reach.model.errors import ReachError
+from agent_reach.rules.masking import Scrubber
 from agent_reach.sandbox import usage
 from agent_reach.sandbox.backends.contract import Plan
 from agent_reach.sandbox.inside.warden import clear
 from agent_reach.sandbox.launch import MB, Launch, Limit
 
 _NICENESS = 5
-_SYMPTOMS: dict[Limit, tuple[str, ...]] = {
-    "memory": ("MemoryError", "Cannot allocate memory", "memory exhausted", "out of memory", "std::bad_alloc"),
-    "processes": ("Cannot fork", "fork: retry", "can't start new thread", "Resource temporarily unavailable"),
-    "scratch": ("No space left on device", "File too large"),
-}
+_QUOTED = 900
+_ENGINE_FAILED = 125
+_SYMPTOMS: tuple[tuple[Limit, str, tuple[str, ...]], ...] = (
+    ("memory", "memory", ("MemoryError", "Cannot allocate memory", "memory exhausted", "out of memory", "bad_alloc")),
+    ("processes", "pids", ("Cannot fork", "can't fork", "can't start new thread", "Resource temporarily unavailable")),
+    ("scratch", "", ("No space left on device", "File too large", "File size limit exceeded")),
+)
 
 
 class Process:
@@ -86,14 +89,14 @@ class Process:
         for transport in self._transports:
             transport.close()
 
-    def enforce(self) -> None:
+    def enforce(self, census: usage.Census) -> None:
         """End the whole tree if any part of it has met a limit. This reads files, so it runs off the event loop."""
         if self.returncode is not None:
             return
         sandbox, cgroup, folder = self.launch.sandbox, self._plan.cgroup, self._plan.remains.get("folder")
         limit = cgroup.reached()
         if limit is None and not {"memory", "pids"} <= cgroup.folders.keys() and self.backend != "container":
-            tasks, memory = usage.of_tree(self.pid, sandbox.memory_mb * MB)
+            tasks, memory = census.of_tree(self.pid, sandbox.memory_mb * MB)
             limit = "memory" if memory > sandbox.memory_mb * MB else None
             limit = "processes" if tasks > self.launch.processes + 2 else limit
         if limit is None and folder is not None and usage.of_folder(Path(folder)) > sandbox.scratch_mb * MB:
@@ -102,21 +105,32 @@ class Process:
             self.limit = limit
             self._signal()
 
-    def limit_behind(self, complaint: str) -> ReachError | None:
-        """The error for the limit that made it fail. An rlimit leaves no trace but the program's own complaint."""
-        limit = self.limit or self._plan.cgroup.reached()
-        last = complaint.strip()[-300:]
-        limit = limit or next((name for name, signs in _SYMPTOMS.items() if any(s in last for s in signs)), None)
-        return None if limit is None else self.launch.exceeded(limit)
+    def reached(self) -> Limit | None:
+        return self.limit or self._plan.cgroup.reached()
 
     def failure(self, printed: str = "") -> ReachError:
-        """Why it ended, for one that should not have."""
+        """Why it ended, for one that should not have. `printed` is the end of its standard error."""
+        # Scrubbed before it is cut, or the second half of a secret would pass.
+        printed = Scrubber(self.launch.secrets.values()).scrub_text(printed).strip()
+        if len(printed) > _QUOTED:
+            printed = printed[-_QUOTED:].split(None, 1)[-1]
         status = self.returncode or 0
-        number = -status if status < 0 else status - 128
-        how = f"exited with status {status}"
-        if number in signal.valid_signals():
-            how = f"was ended by signal {number} ({signal.strsignal(number)})"
-        return self.limit_behind(printed) or self.launch.ended("tool_crashed", f"The tool {how}.", printed[-900:])
+        if self.backend == "container" and status == _ENGINE_FAILED:
+            message = f"The container engine failed. Is the image on this host? Pull {self.launch.sandbox.image}."
+            return self.launch.ended("misconfigured", message, printed)
+        if limit := self.reached() or self._limit_named_in(printed[-300:]):
+            return self.launch.exceeded(limit, printed)
+        if (number := -status if status < 0 else status - 128) in signal.valid_signals():
+            message = f"The tool was ended by signal {number} ({signal.strsignal(number)})."
+            return self.launch.ended("tool_crashed", message, printed)
+        return self.launch.ended("tool_crashed", f"The tool exited with status {status}.", printed)
+
+    def _limit_named_in(self, complaint: str) -> Limit | None:
+        """A limit that no cgroup counts leaves no trace but the program's own complaint."""
+        for limit, controller, signs in _SYMPTOMS:
+            if controller not in self._plan.cgroup.folders and any(sign in complaint for sign in signs):
+                return limit
+        return None
 
     def _signal(self) -> None:
         if self.returncode is None:

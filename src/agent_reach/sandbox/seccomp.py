@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 from functools import cache
 
-from agent_reach.sandbox.launch import cannot_run
+from agent_reach.sandbox.launch import CannotRun
 
 # Each name's number on x86-64 and on arm64, which lacks the oldest calls. From 424 up they are the same.
 _NUMBERS: dict[str, tuple[int, int | None]] = {
@@ -28,7 +28,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "fanotify_init": (300, 262), "prlimit64": (302, 261), "open_by_handle_at": (304, 265), "setns": (308, 268),
     "process_vm_readv": (310, 270), "process_vm_writev": (311, 271), "sched_setattr": (314, 274), "bpf": (321, 280),
     "userfaultfd": (323, 282), "pidfd_send_signal": (424, 424), "io_uring_setup": (425, 425), "clone3": (435, 435),
-    "openat2": (437, 437), "pidfd_getfd": (438, 438), "fchmodat2": (452, 452),
+    "openat2": (437, 437), "pidfd_getfd": (438, 438), "fchmodat2": (452, 452), "memfd_create": (319, 279),
 }  # fmt: skip
 _MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
 _FIRST_UNREVIEWED = 463  # Newer calls are reported as missing, and programs fall back to older ones.
@@ -42,12 +42,12 @@ Rule = tuple[str, list[Step]]
 
 
 @cache
-def in_namespaces() -> bytes:
-    return _program(_always())
+def in_namespaces(memory_cgroup: bool) -> bytes:
+    return _program(_always(memory_cgroup))
 
 
 @cache
-def without_namespaces(landlock_abi: int) -> bytes:
+def without_namespaces(landlock_abi: int, memory_cgroup: bool) -> bytes:
     """Closes what Landlock leaves open to a process that shares the host's network, processes and file metadata."""
     denied = (
         "socket setsid setpgid chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat setxattr lsetxattr "
@@ -69,10 +69,10 @@ def without_namespaces(landlock_abi: int) -> bytes:
     if landlock_abi < 6:
         rules += _answer("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal", _DENY)
         rules.append(_by_value("fcntl", 1, [8, 15], _DENY, _ALLOW))  # Naming a process to receive SIGIO.
-    return _program([*rules, *_always()])
+    return _program([*rules, *_always(memory_cgroup)])
 
 
-def _always() -> list[Rule]:
+def _always(memory_cgroup: bool) -> list[Rule]:
     denied = (
         "ptrace process_vm_readv process_vm_writev pidfd_getfd mount umount2 pivot_root setns unshare bpf "
         "perf_event_open userfaultfd add_key request_key keyctl open_by_handle_at syslog"
@@ -84,6 +84,7 @@ def _always() -> list[Rule]:
     return [
         *_answer(denied, _DENY),
         *_answer("clone3 openat2 io_uring_setup", _MISSING),  # A filter cannot read their arguments.
+        *_answer("" if memory_cgroup else "memfd_create shmget", _MISSING),  # Memory that only a cgroup counts.
         _by_bits("clone", 0, _NEW_USER_NAMESPACE),
         # A set-id file left in a writable mount would lend its owner's rights to anyone on the host.
         *(_by_bits(name, argument, _SET_ID_BITS) for name, argument in modes.items()),
@@ -118,7 +119,7 @@ def _by_value(name: str, argument: int, values: list[int], listed: int, otherwis
 
 def _program(rules: Iterable[Rule]) -> bytes:
     if platform.machine() not in _MACHINES:
-        raise cannot_run(f"system calls can be filtered on x86-64 and arm64, and this is {platform.machine()}.")
+        raise CannotRun(f"system calls can be filtered on x86-64 and arm64, and this is {platform.machine()}.")
     architecture, column = _MACHINES[platform.machine()]
     load_number = (_LOAD, 0, 0, 0)
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), _give(_KILL)]

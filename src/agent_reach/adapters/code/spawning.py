@@ -13,6 +13,7 @@ cannot make namespaces, so Chromium needs `--no-sandbox`. With `network: ["127.0
 """
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from agent_reach.model.sandbox import Sandbox, SecretSource, host_and_port
 from agent_reach.model.wire import MAX_FRAME_BYTES
 from agent_reach.sandbox.host import Host, exposure
 from agent_reach.sandbox.installations import installation_of
-from agent_reach.sandbox.launch import Launch
+from agent_reach.sandbox.launch import CannotRun, Launch
 from agent_reach.sandbox.process import Process
 
 __all__ = ["Process", "Program", "SharedHost"]
@@ -53,8 +54,7 @@ class Program:
         for entry in sandbox.network:
             access.host(host_and_port(entry)[0].removeprefix("*."))
         mounts = [mount.model_copy(update={"path": os.path.normpath(mount.path)}) for mount in sandbox.mounts]
-        if not elsewhere:
-            _check_paths(tuple(command), sandbox, access, services.settings.data)
+        _check_paths(tuple(command), sandbox, access, services.settings.data, elsewhere)
         values = {name: access.credential(one.key_env, one.secret, origin) for name, one in (secrets or {}).items()}
         sandbox = sandbox.model_copy(update={"mounts": tuple(mounts)})
         self.launch = Launch(access.tenant, tuple(command), sandbox, dict(env or {}), values)
@@ -68,13 +68,13 @@ class Program:
         return await self._host.start(self.launch, line_limit)
 
 
-def _check_paths(command: tuple[str, ...], sandbox: Sandbox, access: Access, data: Path) -> None:
-    visible = [access.file(mount.path) for mount in sandbox.mounts]
-    if sandbox.image is None:
+def _check_paths(command: tuple[str, ...], sandbox: Sandbox, access: Access, data: Path, elsewhere: bool) -> None:
+    visible = [Path(mount.path) if elsewhere else access.file(mount.path) for mount in sandbox.mounts]
+    if sandbox.image is None and not elsewhere:
         try:
-            visible += installation_of(command).paths
-        except ReachError as error:
-            raise ReachError("invalid_definition", error.message.rpartition("run: ")[2].rstrip(".")) from None
+            visible += installation_of(command or (sys.executable,)).paths
+        except CannotRun as error:
+            raise ReachError("invalid_definition", error.why.rstrip(".")) from None
     if path := exposure(visible, data):
         raise ReachError(
             "invalid_definition",

@@ -9,7 +9,7 @@ from pathlib import Path
 from agent_reach.sandbox import network, seccomp
 from agent_reach.sandbox.backends.contract import INSIDE, Backend, Plan, account, variables
 from agent_reach.sandbox.installations import installation_of, outermost, system_paths
-from agent_reach.sandbox.launch import MB, Launch, cannot_run
+from agent_reach.sandbox.launch import MB, CannotRun, Launch
 
 _HELPERS = 2  # bwrap itself, outside and as process 1.
 _UBUNTU_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
@@ -24,10 +24,10 @@ class Bubblewrap(Backend):
 
     def check(self) -> str:
         if sys.platform != "linux":
-            raise cannot_run("it needs Linux.")
+            raise CannotRun("it needs Linux.")
         program = shutil.which("bwrap")
         if program is None:
-            raise cannot_run("it is not installed. Run `sudo apt-get install bubblewrap`.")
+            raise CannotRun("it is not installed. Run `sudo apt-get install bubblewrap`.")
         self._program = program
         self._system = [word for path in system_paths() for word in _system_mount(path)]
         return subprocess.run([program, "--version"], capture_output=True, text=True).stdout.rpartition(" ")[2].strip()
@@ -43,7 +43,7 @@ class Bubblewrap(Backend):
 
     def prepare(self, launch: Launch, plan: Plan) -> None:
         sandbox, installation = launch.sandbox, installation_of(launch.command)
-        command, paths = list(installation.command), installation.paths
+        command, paths = [*installation.command, *launch.arguments], installation.paths
         environment = variables(launch, installation.search, "/tmp")
         if sandbox.network:
             plan.egress = network.Egress(sandbox.network)
@@ -64,7 +64,8 @@ class Bubblewrap(Backend):
             options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
             change = [f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--inh-caps=-all"]
             command = ["/usr/bin/setpriv", *change, "--", *command]
-        options += ["--seccomp", plan.attach(seccomp.in_namespaces()), *self._files(launch, paths, owner, plan)]
+        options += ["--seccomp", plan.attach(seccomp.in_namespaces("memory" in self.cgroups.roots))]
+        options += self._files(launch, paths, owner, plan)
         options += ["--clearenv", *(word for pair in environment.items() for word in ("--setenv", *pair))]
         plan.confine(self.cgroups, launch, _HELPERS)
         arguments = plan.attach(b"".join(os.fsencode(option) + b"\0" for option in options))

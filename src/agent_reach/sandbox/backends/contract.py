@@ -1,7 +1,9 @@
 """What a back end implements: it turns a launch into a command."""
 
+import math
 import os
 import stat
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -36,7 +38,12 @@ class Plan:
 
     def attach(self, content: bytes) -> str:
         """A descriptor from which the process reads something that must not be on its command line."""
-        self.descriptors.append(descriptor := os.memfd_create("sandbox"))
+        if sys.platform == "linux":
+            descriptor = os.memfd_create("sandbox")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        self.descriptors.append(descriptor)
         os.pwrite(descriptor, content, 0)
         return str(descriptor)
 
@@ -79,18 +86,18 @@ class Backend(ABC):
 
 def variables(launch: Launch, search: str, scratch: str) -> dict[str, str]:
     given = launch.environment | launch.secrets
-    return {"PATH": search, "HOME": scratch, "TMPDIR": scratch, "LANG": "C.UTF-8"} | given
+    # Numeric libraries start a thread for each core, which on a large host is enough to meet the limits.
+    threads = str(math.ceil(launch.sandbox.cpu or 1))
+    return {"PATH": search, "HOME": scratch, "TMPDIR": scratch, "LANG": "C.UTF-8", "OMP_NUM_THREADS": threads} | given
 
 
-def account(launch: Launch, readable: Iterable[Path], *, through_parents: bool = False) -> tuple[int, int] | None:
+def account(launch: Launch, readable: Iterable[Path]) -> tuple[int, int] | None:
     """Whom a server that is root runs the code as: nobody, or else the owner of a path that nobody could not use."""
     if os.geteuid() != 0:
         return None
     mounts = sorted(launch.sandbox.mounts, key=lambda mount: not mount.writable)
     needs = [(Path(mount.path), stat.S_IWOTH if mount.writable else stat.S_IROTH) for mount in mounts]
     needs += [(path, stat.S_IROTH) for path in readable]
-    if through_parents:
-        needs += [(folder, stat.S_IXOTH) for path, _ in needs for folder in path.parents]
     for path, permission in needs:
         if not (status := path.stat()).st_mode & permission:
             return status.st_uid, status.st_gid

@@ -5,7 +5,6 @@ Each line of input is `[key, remains]`, or `[key, null]` once the server has cle
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -26,7 +25,12 @@ def clear(remains: dict[str, Any]) -> None:
         for folder, _, _ in os.walk(cgroup, topdown=False):
             _remove_cgroup(Path(folder))
     if "folder" in remains:
-        shutil.rmtree(remains["folder"], ignore_errors=True)
+        try:
+            Path(remains["folder"]).rmdir()
+        except OSError:
+            # The code may have made folders that are unreadable, or deeper than Python will follow.
+            for command in (["/bin/chmod", "-R", "u+rwx"], ["/bin/rm", "-rf"]):
+                subprocess.run([*command, remains["folder"]], capture_output=True)
 
 
 def _remove_cgroup(folder: Path) -> None:
