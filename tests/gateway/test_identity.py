@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tests.harness.programs import until
+from tests.harness.programs import Postgres, Redis, until
 from tests.harness.server import ADMIN_KEY, Server
 
 ENV_KEY = "an app key from the environment, any text of 32 or more"
@@ -227,3 +227,13 @@ def test_a_call_is_read_only_by_its_caller(payroll):
     audit_id = payroll.execute("open", key=ann).audit_id
     readers = (ann, payroll.key, bob, payroll.app("other", can_call=["*"]), payroll.server.tenant().key)
     assert [payroll.read(audit_id, key=key).http for key in readers] == [200, 200, 404, 404, 404]
+
+
+def test_a_permission_that_cannot_be_looked_up_is_refused(upstream):
+    with Postgres() as postgres, Redis() as redis:
+        with Server(AGENT_REACH_DATABASE_URL=postgres.new_database(), AGENT_REACH_REDIS_URL=redis.url) as server:
+            tenant = server.tenant()
+            tenant.tool("tool", upstream.url)
+            postgres.stop()
+            until(lambda: tenant.request("GET", "/v1/tools").status_code == 503)
+            assert (tenant.execute("tool").outcome, upstream.seen) == ((503, "rejected", "unavailable"), [])

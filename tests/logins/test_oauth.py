@@ -219,6 +219,15 @@ def test_a_user_or_an_admin_disconnects_an_account(tenant, provider):
     link_for(tenant, ana)
 
 
+def test_the_next_holder_of_a_deleted_users_id_inherits_no_account(tenant, provider):
+    define(tenant, provider, provider.personal)
+    tenant.define("users", "ana")
+    connect(tenant, "ana")
+    tenant.admin("DELETE", "/users/ana")
+    successor = tenant.session("ana")["token"]
+    until(lambda: tenant.execute("me", key=successor).code == "login_required")
+
+
 def test_listing_a_sources_tools_uses_no_users_token(tenant, provider):
     spec = provider.answer("/api.json", {"openapi": "3.0.0", "paths": {"/me": {"get": {}}}})
     auth = provider.personal | {"listing": {"type": "bearer", "keyEnv": "UPSTREAM_KEY"}}

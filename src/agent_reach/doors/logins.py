@@ -3,7 +3,8 @@
 import hmac
 import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from html import escape
 from typing import Annotated
 from urllib.parse import parse_qs
@@ -15,6 +16,7 @@ from agent_reach.adapters.http.connections import CALLBACK, Connections
 from agent_reach.doors.asgi import Endpoint, Headers, Http
 from agent_reach.doors.node import Node
 from agent_reach.model.calls import Request
+from agent_reach.model.document import Row
 from agent_reach.model.errors import ReachError, refusal_status
 from agent_reach.model.wire import decode
 
@@ -54,6 +56,18 @@ class LoginDoor:
             Endpoint("GET", "/v1/logins", self.connected, "A user's connected accounts", response=dict, query=_WHOSE),
             Endpoint("DELETE", "/v1/logins/{id}", self.disconnect, "Forget a token", response=dict, query=_WHOSE),
         ]
+        node.catalog.on_change(self._definitions_changed)
+
+    def _definitions_changed(self, rows: Sequence[Row]) -> None:
+        """Whoever is later given a deleted user's id must not inherit their accounts."""
+        for row in rows:
+            if row.kind == "users" and row.body is None:
+                self._node.duties.spawn(self._disconnect_all(row.tenant, row.name), "forgetting a user's logins")
+
+    async def _disconnect_all(self, tenant: str, user: str) -> None:
+        with suppress(ReachError):  # In a cluster, another node may get there first.
+            for account in await self._connections.of_user(tenant, user):
+                await self._connections.disconnect(tenant, user, account["id"])
 
     async def ask(self, http: Http) -> None:
         """Opening a link changes nothing, so a chat program's preview of it does no harm."""

@@ -93,7 +93,7 @@ def refusal_status(code: str) -> int:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     by_folded = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:128].lower(), by_folded, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name[:128].lower(), by_folded, n=1, cutoff=0.6)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
 
 

@@ -24,6 +24,11 @@ _WORDS = {
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|(0|[1-9][0-9]*)(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?")
 _TYPES = {"null": type(None), "bool": bool, "int": int, "float": float, "seq": list, "map": dict}
+_LIKELY_CAUSES = {
+    b"\t": " Indent with spaces, not tabs.",
+    "\u00a0".encode(): " There is a no-break space near it, as in text copied from a web page.",
+    b"```": " Remove the Markdown fence.",
+}
 
 
 def file_bytes(path: Path) -> bytes:
@@ -52,9 +57,8 @@ def read_document(data: bytes, name: str) -> Any:
         mark = error.problem_mark
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         cause = " ".join(filter(None, (error.context, error.problem)))
-        hint = (
-            " Indent with spaces, not tabs." if mark and b"\t" in b"".join(data.splitlines()[mark.line :][:1]) else ""
-        )
+        nearby = b"".join(data.splitlines()[max(0, mark.line - 1) : mark.line + 1]) if mark else b""
+        hint = next((advice for sign, advice in _LIKELY_CAUSES.items() if sign in nearby), "")
         raise ReachError("invalid_definition", f"{name}{where}: {cause}.{hint}") from None
     except (yaml.reader.ReaderError, UnicodeError) as error:
         cause = str(error).partition("\n")[0]

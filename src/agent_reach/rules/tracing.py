@@ -2,8 +2,6 @@
 
 import re
 
-from agent_reach.model.identity import Identity
-
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?")
 NO_PARENT = "0" * 16
 
@@ -22,6 +20,6 @@ def span_id(audit_id: str) -> str:
     return audit_id[16:]
 
 
-def onward(who: Identity, audit_id: str) -> str | None:
+def onward(context: str, audit_id: str) -> str:
     """The `traceparent` for whatever a call sends on."""
-    return who.traceparent and f"{who.traceparent[:36]}{span_id(audit_id)}{who.traceparent[52:]}"
+    return f"{context[:36]}{span_id(audit_id)}{context[52:]}"

@@ -18,6 +18,7 @@ from agent_reach.adapters.http.urls import checked_origin
 from agent_reach.model.errors import ReachError
 from agent_reach.model.shapes import Shape
 from agent_reach.rules.masking import HIDDEN, Scrubber
+from agent_reach.rules.tracing import onward
 
 OF_THE_CONNECTION = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade"})
 _CALLERS_OWN = frozenset({"authorization", "proxy-authorization", "cookie", "idempotency-key"})
@@ -119,6 +120,8 @@ class HttpUpstream:
         for name, lowered in self._forwarded:
             if call is not None and call.headers is not None and lowered in call.headers:
                 request.headers[name] = call.headers[lowered].decode(errors="replace")
+        if call is not None and call.who.traceparent is not None:
+            request.headers["Traceparent"] = onward(call.who.traceparent, call.audit_id)
         _add(request.headers, self._headers)
         return request
 
