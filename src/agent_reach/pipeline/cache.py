@@ -80,5 +80,5 @@ class ResultCache:
 
 
 def _personal(call: Call) -> bool:
-    """A fallback ran under one caller's grants, and a request for input is put to one caller."""
-    return any(event.kind in ("fallback", "input_required") for event in call.events)
+    """A fallback ran under one caller's grants, and a request for input is put to one caller, who answers it."""
+    return any(event.kind in ("fallback", "input_required") or "asked" in (event.detail or ()) for event in call.events)
