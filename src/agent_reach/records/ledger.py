@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
-from sqlalchemy import Connection, Select, case, delete, func, or_, select, text
+from msgspec import Struct, structs
+from sqlalchemy import Connection, Select, delete, func, literal_column, or_, select, text
 
 from agent_reach.model.calls import UNFINISHED, Call
 from agent_reach.model.wire import encode
 from agent_reach.records.bulk import Bulk
 from agent_reach.records.database import Database
-from agent_reach.records.schema import NOT_SUCCEEDED, calls, tallies
+from agent_reach.records.schema import NOT_SUCCEEDED, calls, sums, tallies
+from agent_reach.records.sums import DAY, FACETS, HOUR, MEASURES, Figures, Sums
 from agent_reach.rules.names import AUDIT_ID, first_id_at
 
 Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
@@ -30,6 +31,7 @@ _TALLY = Bulk(
 )
 _CALL = msgspec.json.Decoder(Call)
 _PAGE_BYTES = 8 * 1024 * 1024
+_BROWSED = 10_000
 
 
 class CallFilter(Struct, frozen=True):
@@ -80,6 +82,7 @@ def _storable(label: str) -> str:
 class Ledger:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.sums = Sums(database)
 
     async def get(self, audit_id: str) -> Call | None:
         if not AUDIT_ID.fullmatch(audit_id):
@@ -87,11 +90,15 @@ class Ledger:
         found, _ = await self._calls(select(calls.c.record).where(calls.c.audit_id == audit_id))
         return found[0] if found else None
 
-    async def page(self, wanted: CallFilter, *, limit: int, before: str | None = None) -> tuple[list[Call], str | None]:
+    async def page(
+        self, wanted: CallFilter, *, limit: int, before: str | None = None, floor: str | None = None
+    ) -> tuple[list[Call], str | None]:
         """Matching calls, the newest first, and the `before` of the next page. Large calls make a shorter page."""
         query = narrowed(select(calls.c.record), wanted).order_by(calls.c.audit_id.desc()).limit(limit)
         if before is not None:
             query = query.where(calls.c.audit_id < _storable(before))
+        if floor is not None:
+            query = query.where(calls.c.audit_id >= floor)
         found, cut_short = await self._calls(query)
         return found, found[-1].audit_id if cut_short or len(found) == limit else None
 
@@ -103,20 +110,34 @@ class Ledger:
             found += more
         return found[::-1]
 
+    async def browse(self, wanted: CallFilter, *, limit: int, before: str | None) -> tuple[list[Call], str | None]:
+        """Like `page`, in bounded time: where no index has the answer, a page covers only so many calls."""
+        indexed = _indexed(wanted)
+        if indexed == wanted:
+            return await self.page(wanted, limit=limit, before=before)
+        ids = narrowed(select(calls.c.audit_id), indexed).where(calls.c.audit_id < _storable(before or "g"))
+        last = ids.order_by(calls.c.audit_id.desc()).offset(_BROWSED - 1).limit(1)
+        floor = await self.database.read(lambda connection: connection.scalar(last))
+        found, following = await self.page(wanted, limit=limit, before=before, floor=floor)
+        return found, following or floor
+
+    async def count(self, wanted: CallFilter, *, most: int) -> int:
+        query = select(func.count()).select_from(narrowed(select(calls.c.audit_id), wanted).limit(most).subquery())
+        return await self.database.read(lambda connection: connection.scalar(query)) or 0
+
     async def figures(self, wanted: CallFilter) -> dict[str, Any]:
-        retried = func.sum(case((calls.c.attempts > 1, 1), else_=0))
-        sums = select(calls.c.status, func.count(), func.sum(calls.c.duration_ms), retried).group_by(calls.c.status)
-        rows = await self.database.read(lambda connection: connection.execute(narrowed(sums, wanted)).all())
-        by_status = {status: count for status, count, _, _ in rows}
-        ended = [row for row in rows if row[0] != "rejected" and row[0] not in UNFINISHED]
-        total = sum(row[1] for row in ended)
-        return {
-            "calls": sum(by_status.values()),
-            "by_status": by_status,
-            "success_rate": by_status.get("succeeded", 0) / total if total else None,
-            "mean_latency_ms": sum(row[2] or 0 for row in ended) / total if total else None,
-            "retry_rate": sum(row[3] for row in ended) / total if total else None,
-        }
+        """From the sums where they have the answer, else by counting."""
+        if wanted == CallFilter(wanted.tenant, since=wanted.since, until=wanted.until):
+            by_status = await self.sums.by(["status"], since=wanted.since, until=wanted.until, tenant=wanted.tenant)
+        else:
+            measures = (literal_column(f"CAST(sum({value}) AS BIGINT)") for value in MEASURES.values())  # type: ignore[var-annotated]
+            rows = narrowed(select(calls.c.status, calls.c.attempts, calls.c.duration_ms), wanted)
+            signed = rows.add_columns(literal_column("1").label("sign")).subquery()
+            query = select(signed.c.status, *measures).group_by(signed.c.status)
+            found = await self.database.read(lambda connection: connection.execute(query).all())
+            by_status = {(row[0],): Figures(*row[1:]) for row in found}
+        counts = {status: figures.calls for (status,), figures in by_status.items()}
+        return sum(by_status.values(), Figures()).as_dict() | {"by_status": counts}
 
     async def tally(self, name: str, now: float, count: int) -> None:
         await self.database.write(lambda connection: _TALLY.run(connection, [(name, int(now // 60), count)]))
@@ -130,9 +151,12 @@ class Ledger:
         old = select(calls.c.audit_id).where(
             calls.c.audit_id < first_id_at(before), calls.c.status.not_in(UNFINISHED), calls.c.needs.is_(None)
         )
+        emptied = sums.c.facet.in_(FACETS) & sums.c.span.in_((HOUR, DAY)) & (sums.c.moment < int(before))
+        emptied &= sums.c.calls == 0
 
         def work(connection: Connection) -> int:
             connection.execute(delete(tallies).where(tallies.c.minute < int(before // 60)))
+            connection.execute(delete(sums).where(emptied))
             return connection.execute(delete(calls).where(calls.c.audit_id.in_(old.limit(limit)))).rowcount
 
         return await self.database.write(work)
@@ -150,13 +174,29 @@ class Ledger:
         return await self.database.read(work)
 
 
+def _indexed(wanted: CallFilter) -> CallFilter:
+    """The part of a filter that the most selective index serves."""
+    times = CallFilter(since=wanted.since, until=wanted.until)
+    if wanted.trace_id is not None or wanted.needs is not None:
+        return wanted  # These match few calls.
+    if wanted.user_id is not None:
+        return structs.replace(times, user_id=wanted.user_id)
+    by_target = wanted.tenant is not None and wanted.target is not None
+    if wanted.status and "succeeded" not in wanted.status and not (by_target and set(wanted.status) - UNFINISHED):
+        return structs.replace(times, status=wanted.status)
+    return structs.replace(times, tenant=wanted.tenant, target=wanted.target if by_target else None)
+
+
 def narrowed(query: Query, wanted: CallFilter) -> Query:
+    indexed = CallFilter(needs=wanted.needs) if wanted.trace_id or wanted.needs else _indexed(wanted)
     for name in ("tenant", "caller", "user_id", "session_id", "target", "error_code", "needs"):
         if (value := getattr(wanted, name)) is not None:
-            query = query.where(calls.c[name] == _storable(value))
+            equal = calls.c[name] == _storable(value)
+            # IS TRUE hides a column from the planner, which might otherwise read a whole tenant by its index.
+            query = query.where(equal if getattr(indexed, name) is not None else equal.is_(True))
     if wanted.status:
         query = query.where(calls.c.status.in_([_storable(status) for status in wanted.status]))
-    if wanted.error_code or (wanted.status and "succeeded" not in wanted.status):
+    if indexed.status:
         query = query.where(text(NOT_SUCCEEDED))  # Spelled out, so that the partial index applies.
     if wanted.trace_id is not None:
         trace_id = _storable(wanted.trace_id)

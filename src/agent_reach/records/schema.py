@@ -73,11 +73,38 @@ calls = Table(
     Column("attempts", Integer, nullable=False),
     Column("duration_ms", Double),
     Column("record", Text, nullable=False),
+    Index("calls_by_tenant", "tenant", "audit_id"),
     Index("calls_by_target", "tenant", "target", "audit_id"),
     _partial("calls_by_root", "root_id", where="root_id IS NOT NULL"),
     _partial("calls_by_user", "user_id", "audit_id", where="user_id IS NOT NULL"),
     _partial("calls_by_needs", "needs", "audit_id", where="needs IS NOT NULL"),
     _partial("calls_by_status", "status", "audit_id", where=NOT_SUCCEEDED),
+)
+
+# records/sums.py explains these two. A label that a facet leaves out is empty.
+sums = Table(
+    "sums",
+    metadata,
+    Column("facet", Key, primary_key=True),
+    *(Column(name, BigInteger, primary_key=True, autoincrement=False) for name in ("span", "moment")),
+    *(Column(name, Key, primary_key=True) for name in ("tenant", "caller", "target", "status", "error_code")),
+    *(
+        Column(name, BigInteger, nullable=False)
+        for name in ("calls", "ended", "succeeded", "rejected", "retried", "micros")
+    ),
+    sqlite_with_rowid=False,
+)
+
+corrections = Table(
+    "corrections",
+    metadata,
+    Column("audit_id", Key, primary_key=True),
+    *(Column(name, Integer, primary_key=True, autoincrement=False) for name in ("revision", "sign")),
+    *(Column(name, Key, nullable=False) for name in ("tenant", "caller", "target", "status")),
+    Column("error_code", Key),
+    Column("attempts", Integer, nullable=False),
+    Column("duration_ms", Double),
+    sqlite_with_rowid=False,
 )
 
 tallies = Table(

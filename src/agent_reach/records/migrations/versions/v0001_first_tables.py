@@ -1,4 +1,4 @@
-"""Definitions with their history, the ledger, and embedded live state."""
+"""Definitions with their history, the ledger with its sums, and embedded live state."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _index(name: str, table: str, *columns: str, where: str) -> None:
 
 def upgrade() -> None:
     state = op.create_table("state", sa.Column("name", Key, primary_key=True), _required("value", sa.Text))
-    op.bulk_insert(state, [{"name": "revision", "value": "0"}])
+    op.bulk_insert(state, [{"name": "revision", "value": "0"}, {"name": "summed_below", "value": ""}])
     for table in ("definitions", "changes"):
         op.create_table(
             table,
@@ -52,11 +52,13 @@ def upgrade() -> None:
         sa.Column("duration_ms", sa.Double),
         _required("record", sa.Text),
     )
+    op.create_index("calls_by_tenant", "calls", ["tenant", "audit_id"])
     op.create_index("calls_by_target", "calls", ["tenant", "target", "audit_id"])
     _index("calls_by_root", "calls", "root_id", where="root_id IS NOT NULL")
     _index("calls_by_user", "calls", "user_id", "audit_id", where="user_id IS NOT NULL")
     _index("calls_by_needs", "calls", "needs", "audit_id", where="needs IS NOT NULL")
     _index("calls_by_status", "calls", "status", "audit_id", where="status <> 'succeeded'")
+    _sums()
     op.create_table(
         "tallies",
         sa.Column("name", Key, primary_key=True),
@@ -74,3 +76,58 @@ def upgrade() -> None:
     )
     _index("live_by_due", "live", "due", where="due IS NOT NULL")
     _index("live_by_queue", "live", "queue", "rank", "key", where="queue IS NOT NULL")
+
+
+def _sums() -> None:
+    op.create_table(
+        "sums",
+        sa.Column("facet", Key, primary_key=True),
+        *(sa.Column(name, sa.BigInteger, primary_key=True, autoincrement=False) for name in ("span", "moment")),
+        *(sa.Column(name, Key, primary_key=True) for name in ("tenant", "caller", "target", "status", "error_code")),
+        *(_required(name, sa.BigInteger) for name in ("calls", "ended", "succeeded", "rejected", "retried", "micros")),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "corrections",
+        sa.Column("audit_id", Key, primary_key=True),
+        *(sa.Column(name, sa.Integer, primary_key=True, autoincrement=False) for name in ("revision", "sign")),
+        *(_required(name, Key) for name in ("tenant", "caller", "target", "status")),
+        sa.Column("error_code", Key),
+        _required("attempts", sa.Integer),
+        sa.Column("duration_ms", sa.Double),
+        sqlite_with_rowid=False,
+    )
+    for event, signs in {"INSERT": {"new": 1}, "UPDATE": {"old": -1, "new": 1}, "DELETE": {"old": -1}}.items():
+        (_sqlite_trigger if op.get_bind().dialect.name == "sqlite" else _postgres_trigger)(event, signs)
+
+
+_MARK = "(SELECT value FROM state WHERE name = 'summed_below')"
+
+
+def _correction(row: str, sign: int) -> str:
+    copied = ("tenant", "caller", "target", "status", "error_code", "attempts", "duration_ms")
+    values = ", ".join(f"{row}.{name}" for name in copied)
+    return f"INSERT INTO corrections SELECT {row}.audit_id, {row}.revision, {sign}, {values}"
+
+
+def _sqlite_trigger(event: str, signs: dict[str, int]) -> None:
+    body = "".join(f"{_correction(row, sign)};" for row, sign in signs.items())
+    op.execute(
+        f"CREATE TRIGGER correct_{event} AFTER {event} ON calls WHEN {min(signs)}.audit_id < {_MARK} BEGIN {body} END"
+    )
+
+
+def _postgres_trigger(event: str, signs: dict[str, int]) -> None:
+    """Once for each statement. The lock keeps the mark still until the transaction ends."""
+    body = "".join(
+        f"{_correction(f'{row}_rows', sign)} FROM {row}_rows WHERE audit_id < {_MARK};" for row, sign in signs.items()
+    )
+    op.execute(
+        f"CREATE FUNCTION correct_{event}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
+        f" PERFORM pg_advisory_xact_lock_shared({0x52454143_48000003}); {body} RETURN NULL; END $$"
+    )
+    tables = " ".join(f"{row} TABLE AS {row}_rows" for row in signs)
+    op.execute(
+        f"CREATE TRIGGER correct_{event} AFTER {event} ON calls REFERENCING {tables}"
+        f" FOR EACH STATEMENT EXECUTE FUNCTION correct_{event}()"
+    )
