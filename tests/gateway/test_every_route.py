@@ -110,7 +110,7 @@ def test_every_route_answers_each_credential_as_its_row_says(world):
                 right = refused or status == 404
             if not right:
                 wrong.append((method, path, credential, status, response.text[:200]))
-    assert wrong == []
+    assert not wrong, "\n".join(map(str, wrong))
 
 
 def test_no_route_shows_or_changes_another_tenants_things(world):

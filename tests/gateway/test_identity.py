@@ -231,7 +231,8 @@ def test_a_call_is_read_only_by_its_caller(payroll):
 
 def test_a_permission_that_cannot_be_looked_up_is_refused(upstream):
     with Postgres() as postgres, Redis() as redis:
-        with Server(AGENT_REACH_DATABASE_URL=postgres.new_database(), AGENT_REACH_REDIS_URL=redis.url) as server:
+        stores = {"AGENT_REACH_DATABASE_URL": postgres.new_database(), "AGENT_REACH_REDIS_URL": redis.url}
+        with Server(**stores) as server:
             tenant = server.tenant()
             tenant.tool("tool", upstream.url)
             postgres.stop()

@@ -8,7 +8,7 @@ from pydantic import Field
 from agent_reach.adapters.access import origin_of, secret_purpose
 from agent_reach.catalog.catalog import Catalog
 from agent_reach.catalog.editing import find_row, home_of
-from agent_reach.catalog.planning import Plan
+from agent_reach.catalog.planning import Plan, check_manages
 from agent_reach.catalog.snapshot import Snapshot
 from agent_reach.live.jobs import Clock
 from agent_reach.model.document import Row
@@ -88,6 +88,7 @@ class Credentials:
     ) -> dict[str, Any]:
         """The origins are sealed in with the value, so nobody can point a secret elsewhere without knowing it."""
         home = home_of(actor, tenant, "secrets")
+        check_manages(actor, home, "secrets")
         secret = parse(Secret, {**data, "name": name})
         try:
             origins = sorted({origin_of(origin) for origin in secret.origins})
