@@ -1,7 +1,6 @@
 """Printing for people. What callers and upstreams wrote is shown as text, never as terminal codes or markup."""
 
 import json
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,11 +14,8 @@ def printable(value: Any, *, lines: bool = False) -> str:
 
 
 def print_json(value: Any) -> None:
-    print(
-        printable(json.dumps(value, indent=2, ensure_ascii=False), lines=True)
-        if sys.stdout.isatty()
-        else json.dumps(value, indent=2)
-    )
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    print("".join(char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1] for char in text))
 
 
 def when(moment: float | None) -> str:

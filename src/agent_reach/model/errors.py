@@ -1,6 +1,5 @@
 """The one error type, and what each code means over HTTP."""
 
-import difflib
 from collections.abc import Iterable
 from enum import Enum
 from typing import Any
@@ -92,9 +91,10 @@ def refusal_status(code: str) -> int:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
-    by_folded = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:128].lower(), by_folded, n=1, cutoff=0.6)
-    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    from rapidfuzz import fuzz, process  # Unlike difflib, it does not stall other calls over 10,000 names.
+
+    nearest = process.extractOne(name[:128], list(known), scorer=fuzz.ratio, processor=str.lower, score_cutoff=60)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def internal_error() -> ReachError:

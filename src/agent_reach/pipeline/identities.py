@@ -58,6 +58,8 @@ class Identities:
         tenant = tenant or who.tenant or DEFAULT_TENANT
         if not who.sees(tenant) or tenant not in self._catalog.snapshot.spaces:
             raise ReachError("not_found", f"There is no tenant {tenant!r} that this key may see.")
+        if not who.manages(tenant):
+            raise ReachError("forbidden", f"The admin key {who.name!r} is read-only.")
         return Identity(tenant, who.name, "admin", who.key_id)
 
     async def administrator(self, bearer: str | None) -> Administrator:
