@@ -1,0 +1,1 @@
+"""Outside A2A agents, as sources."""

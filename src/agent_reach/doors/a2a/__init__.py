@@ -1,0 +1,1 @@
+"""The A2A door: each agent as an A2A server."""

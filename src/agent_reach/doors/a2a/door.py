@@ -1,0 +1,190 @@
+"""`/a2a/{agent}`: the card, and the JSON-RPC and HTTP+JSON bindings of one set of operations."""
+
+import asyncio
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qsl
+
+from agent_reach.doors.a2a.cards import card_of, skills_of
+from agent_reach.doors.a2a.errors import error_of
+from agent_reach.doors.a2a.operations import OPERATIONS, Events
+from agent_reach.doors.a2a.requests import normalized
+from agent_reach.doors.a2a.tasks import DOOR, Tasks
+from agent_reach.doors.asgi import Endpoint, Http, json_headers
+from agent_reach.doors.mcp.origins import OriginGuard
+from agent_reach.doors.node import Node
+from agent_reach.model import a2a
+from agent_reach.model.a2a import Json
+from agent_reach.model.calls import Request
+from agent_reach.model.errors import ReachError
+from agent_reach.model.identity import Identity
+from agent_reach.model.wire import ANY, decode, encode
+from agent_reach.rules.claims import digest
+
+_ROOT = "/a2a/{agent}"
+_PUSH = "/tasks/{id}/pushNotificationConfigs"
+_ROUTES = (
+    ("POST", "/message:send", "SendMessage"),
+    ("POST", "/message:stream", "SendStreamingMessage"),
+    ("GET", "/tasks", "ListTasks"),
+    ("POST", "/tasks/{id}:cancel", "CancelTask"),
+    ("POST", "/tasks/{id}:subscribe", "SubscribeToTask"),  # The specification's prose says POST, and its proto GET.
+    ("GET", "/tasks/{id}:subscribe", "SubscribeToTask"),
+    ("GET", "/tasks/{id}", "GetTask"),
+    ("GET", "/extendedAgentCard", "GetExtendedAgentCard"),
+    ("POST", _PUSH, "CreateTaskPushNotificationConfig"),
+    ("GET", _PUSH, "ListTaskPushNotificationConfigs"),
+    ("GET", _PUSH + "/{config}", "GetTaskPushNotificationConfig"),
+    ("DELETE", _PUSH + "/{config}", "DeleteTaskPushNotificationConfig"),
+)
+_A2A_JSON = b"application/a2a+json"
+_STREAM = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+
+
+class A2aDoor:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._guard = OriginGuard(node.settings)
+        self.endpoints = [
+            Endpoint("POST", _ROOT, partial(self.serve, None), "A2A over JSON-RPC", dict, dict),
+            Endpoint("GET", _ROOT, self.card, "An agent's A2A card", None, dict),
+            Endpoint("GET", _ROOT + a2a.CARD_PATH, self.card, "An agent's A2A card", None, dict),
+            *(
+                Endpoint(verb, _ROOT + path, partial(self.serve, name), f"A2A {name}", _body(path), dict)
+                for verb, path, name in _ROUTES
+            ),
+        ]
+
+    async def card(self, http: Http) -> None:
+        who, agent = await self._caller(http), http.params["agent"]
+        self._guard.check(http)
+        space = self._node.catalog.snapshot.space(who.tenant)
+        if not (skills := skills_of(space, who, agent)):
+            raise ReachError("not_found", f"There is no agent {agent[:200]!r} with a skill that this key may call.")
+        card = card_of(space, agent, skills, f"{self._guard.base_url(http)}/a2a/{agent}")
+        tag = f'"{digest(card)}"'.encode()
+        caching = ((b"etag", tag), (b"cache-control", b"private, max-age=60"), (b"vary", b"Authorization"))
+        if http.headers.get(b"if-none-match") == tag:
+            return await http.respond(304, headers=caching)
+        return await http.respond(200, encode(card), (*json_headers(None), *caching))
+
+    async def serve(self, operation: str | None, http: Http) -> None:
+        """In HTTP+JSON the route names the operation. In JSON-RPC the body does."""
+        reply = _Reply(http, jsonrpc=operation is None)
+        try:
+            tasks = Tasks(self._node, await self._caller(http), http.params["agent"], http)
+            try:
+                body = await _read_body(http)
+                if operation is None:
+                    operation, params = reply.unwrap(body)
+                else:
+                    params = _route_params(http, body)
+                _check_version(http)
+            except ReachError as error:
+                raise await tasks.recorded(error) from None
+            result = await OPERATIONS[operation](tasks, normalized(params))
+        except ReachError as error:
+            return await reply.refuse(error)
+        return await (reply.result(result) if isinstance(result, dict) else reply.stream(result))
+
+    async def _caller(self, http: Http) -> Identity:
+        identities = self._node.identities
+        who = await identities.caller(http.bearer, http.query("tenant"))
+        who = await identities.for_user(who, Request(DOOR, None, app_id=http.header(b"x-app-id")))
+        self._node.catalog.snapshot.space(who.tenant).directory.check_identity(who)
+        return who
+
+
+class _Reply:
+    def __init__(self, http: Http, *, jsonrpc: bool) -> None:
+        self._http = http
+        self._jsonrpc = jsonrpc
+        self._envelope: Json = {"jsonrpc": "2.0", "id": None} if jsonrpc else {}
+
+    def unwrap(self, body: Any) -> tuple[str, Json]:
+        if type(body) is dict and type(body.get("id")) in (str, int, float):
+            self._envelope["id"] = body["id"]
+        if self._envelope["id"] is None or body.get("jsonrpc") != "2.0" or type(body.get("method")) is not str:
+            raise ReachError("invalid_envelope", 'Send one object with `"jsonrpc": "2.0"`, an `id` and a `method`.')
+        method, params = body["method"], body.get("params") or {}
+        if method not in OPERATIONS:
+            if method.startswith(("message/", "tasks/")) and b"a2a-version" not in self._http.headers:
+                raise _unsupported_version("0.3")
+            raise ReachError("no_such_method", f"A2A {a2a.VERSION} has no method {method[:100]!r}.")
+        if type(params) is not dict:
+            raise ReachError("invalid_request", "`params` must be an object.")
+        return method, params
+
+    async def result(self, result: Json) -> None:
+        await self._http.respond(200, self._wrapped(result), self._headers(None))
+
+    async def refuse(self, error: ReachError) -> None:
+        status, body = self._error(error)
+        challenge = [(b"www-authenticate", b"Bearer")] if status == 401 else []
+        await self._http.respond(status, body, [*self._headers(error.retry_after), *challenge])
+
+    async def stream(self, events: Events) -> None:
+        """Hanging up ends the stream, and leaves the task running."""
+        http = self._http
+        http.answered = True
+        await http.send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+        writing, listening = asyncio.create_task(self._write(events)), asyncio.create_task(http.hung_up())
+        try:
+            done, _ = await asyncio.wait((writing, listening), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            writing.cancel()
+            listening.cancel()
+        if writing in done:
+            writing.result()
+
+    async def _write(self, events: Events) -> None:
+        last = b""
+        try:
+            async for event in events:
+                frame = b": alive\n\n" if event is None else b"data: %s\n\n" % self._wrapped(event)
+                await self._http.send({"type": "http.response.body", "body": frame, "more_body": True})
+        except ReachError as error:
+            last = b"event: error\ndata: %s\n\n" % self._error(error)[1]
+        await self._http.send({"type": "http.response.body", "body": last})
+
+    def _wrapped(self, result: Json) -> bytes:
+        return encode(self._envelope | {"result": result} if self._jsonrpc else result)
+
+    def _error(self, error: ReachError) -> tuple[int, bytes]:
+        status, body = error_of(error, jsonrpc=self._jsonrpc)
+        return status, encode(self._envelope | {"error": body})
+
+    def _headers(self, retry_after: float | None) -> tuple[tuple[bytes, bytes], ...]:
+        headers = json_headers(retry_after)
+        if not self._jsonrpc and _A2A_JSON in self._http.headers.get(b"accept", b""):
+            return ((b"content-type", _A2A_JSON), *headers[1:])
+        return headers
+
+
+def _body(path: str) -> type | None:
+    return dict if path.startswith("/message") else None
+
+
+async def _read_body(http: Http) -> Any:
+    if not (body := await http.body()):
+        return {}
+    if not http.headers.get(b"content-type", b"json").partition(b";")[0].strip().lower().endswith(b"json"):
+        raise ReachError("unsupported_content", "Send the body with `Content-Type: application/json`.")
+    return decode(ANY, body)
+
+
+def _route_params(http: Http, body: Any) -> Json:
+    if type(body) is not dict:
+        raise ReachError("invalid_request", "The body must be an object.")
+    return dict(parse_qsl(http.scope["query_string"].decode(errors="replace"))) | body | http.params
+
+
+def _check_version(http: Http) -> None:
+    """A request that names none is taken at its word: the methods and routes of 0.3 are all different."""
+    version = http.header(b"a2a-version") or http.query("A2A-Version") or a2a.VERSION
+    if version.strip().split(".")[:2] != a2a.VERSION.split("."):
+        raise _unsupported_version(version)
+
+
+def _unsupported_version(version: str) -> ReachError:
+    return ReachError("unsupported_version", f"This server speaks A2A {a2a.VERSION}, not {version[:20]}.")
