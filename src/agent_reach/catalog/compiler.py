@@ -83,6 +83,8 @@ class Compiler:
         target = ToolTarget(tool, row.version, executor, scrubber)
         target.source, target.detail, target.listed = source.name, pin["detail"], pin.get("listed", True)
         target.revision = (row.version, connected.row.version)
+        if source.type == "a2a":
+            target.skill, target.takes_slot = pin["name"], False
         return target, None
 
     def build(self, previous: Snapshot, changed: Sequence[Row]) -> Snapshot:

@@ -26,6 +26,8 @@ class Target:
     """Always the schema of an object, as MCP and function calling require."""
     output_schema: dict[str, Any] | None
     idempotent: bool
+    skill: str | None = None
+    """Its id on the card, if it is a skill of an outside A2A agent."""
 
     def __init__(self, policy: Policy, gate: Gate, version: int | None) -> None:
         self.name = gate.name

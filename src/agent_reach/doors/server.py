@@ -5,6 +5,7 @@ import logging
 import re
 from typing import Any
 
+from agent_reach.doors.a2a.door import A2aDoor
 from agent_reach.doors.agents import AgentDoor
 from agent_reach.doors.asgi import Endpoint, Http, Receive, Scope, Send
 from agent_reach.doors.chat.door import ChatDoor
@@ -35,6 +36,7 @@ class Doors:
             *ChatDoor(node).endpoints,
             *McpDoor(node).endpoints,
             *AgentDoor(node).endpoints,
+            *A2aDoor(node).endpoints,
             *LoginDoor(node).endpoints,
             *MetricsDoor(node).endpoints,
             *HealthDoor(node).endpoints,

@@ -17,6 +17,7 @@ from agent_reach.pipeline.finding import Finder
 from agent_reach.pipeline.identities import Identities
 from agent_reach.pipeline.limits import Limits
 from agent_reach.pipeline.resolution import resolve_name, resolve_route
+from agent_reach.pipeline.skills import arguments_of, skill_for
 from agent_reach.rules.claims import claims_for
 from agent_reach.rules.lifecycle import in_sample
 from agent_reach.rules.masking import Masker
@@ -98,6 +99,12 @@ class Admission:
         if ticket.route.intent is not None:
             ticket.route, match = await self._finder.match(space, who, ticket.route)
             ticket.events = (Event(ticket.now, "intent_matched", match),)
+        if (skill := skill_for(space, who, ticket.route)) is not None:
+            ticket.target, ticket.route, ticket.arguments = skill, None, arguments_of(ticket.arguments)
+            ticket.text = encode(ticket.arguments)
+            space.directory.check_grant(who, skill.gate)
+            skill.validate(ticket.arguments)
+            return space
         destination, ticket.route = resolve_route(space, who, ticket.route)
         ticket.target = destination.target
         space.directory.check_grant(who, destination.target.gate, ticket.route.dest_agent)

@@ -56,6 +56,8 @@ def reachable_abilities(space: Space, who: Identity, agent: str | None) -> dict[
                 if space.directory.denial(who, target.gate, name) is None:
                     reachable[target] = name
                     break
+        elif agent is None and target.skill is not None and space.directory.denial(who, target.gate) is None:
+            reachable[target] = None
     return reachable
 
 

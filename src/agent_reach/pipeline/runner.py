@@ -85,6 +85,10 @@ class Runner:
         job, snapshot = execution.job, self._catalog.snapshot
         tenant, upstream = snapshot.space(job.who.tenant).tenant, execution.target.executor.upstream
         if not execution.target.takes_slot:
+            if execution.target.source is not None:
+                self._upstreams.check(tenant.name, upstream)
+            if execution.stored is not None:
+                await self._check_again(execution)
             return await self._attempts(execution, upstream)
         self._upstreams.check(tenant.name, upstream)
         turn = self._slots.take(tenant, upstream, job.who.caller)
