@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
-GROUPS = {"test": [], "bench": ["--group", "bench"]}
+GROUPS = {"test": ["--group", "frameworks"], "bench": ["--group", "bench"]}
 
 
 def run(*command, cwd=ROOT):

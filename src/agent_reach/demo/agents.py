@@ -14,6 +14,7 @@ from agent_reach.demo.library import words
 @dataclass
 class Question:
     question: str
+    count_words: bool = False
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Document:
 class Findings:
     question: str
     documents: list[Document]
+    count_words: bool
 
 
 def _sentences(document: Document) -> list[str]:
@@ -36,7 +38,7 @@ def _sentences(document: Document) -> list[str]:
 async def answer_question(payload: Question, ctx: Context) -> dict[str, Any]:
     """Answer a question from the document library, with a chart and a risk check."""
     documents = (await ctx.call("docs.search", {"query": payload.question})).output
-    findings = {"question": payload.question, "documents": documents}
+    findings = {"question": payload.question, "documents": documents, "count_words": payload.count_words}
     report, risks = await asyncio.gather(
         ctx.send(findings, abilities=["text_summary"]), ctx.send(findings, abilities=["risk_check"])
     )
@@ -50,7 +52,8 @@ async def text_summary(payload: Findings, ctx: Context) -> dict[str, Any]:
     matches = (re.search(r"\b(Q[1-4])\b.*?(\d+\.\d+) million", sentence) for sentence in summary)
     figures = {match[1]: float(match[2]) for match in matches if match}
     chart = (await ctx.send(figures, abilities=["chart_render"])).output if figures else []
-    return {"summary": summary, "chart": chart}
+    counted = await ctx.call("word_count", {"text": " ".join(summary)}) if payload.count_words else None
+    return {"summary": summary, "chart": chart, "words": counted.output if counted else None}
 
 
 def chart_render(payload: dict[str, float]) -> list[str]:

@@ -12,13 +12,14 @@ from agent_reach.client.sockets import to_json
 from agent_reach.demo.agents import TEAM, agent_named
 from agent_reach.demo.library import library
 from agent_reach.rules.sealing import new_key
+from agent_reach.sandbox.host import sandbox_problem
 from agent_reach.serving import listening, until_signalled
 from agent_reach.settings import Settings
 
 QUESTION = "How did revenue develop in 2026, and what are the risks?"
 
 
-def configuration(library_url: str) -> dict[str, Any]:
+def configuration(library_url: str, sandboxed: bool) -> dict[str, Any]:
     def tool(name: str, description: str, path: str, argument: str) -> dict[str, Any]:
         auth = {"type": "apiKey", "keyEnv": "LIBRARY_KEY"}
         return {
@@ -29,6 +30,13 @@ def configuration(library_url: str) -> dict[str, Any]:
             "mask": {"patterns": ["email"]},
         }
 
+    word_count = {
+        "name": "word_count",
+        "description": "Count the words in a text",
+        "parameters": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+        "executor": {"type": "python", "file": str(Path(__file__).with_name("tools.py")), "function": "word_count"},
+        "idempotent": True,
+    }
     return {
         "apps": [{"name": "demo", "can_call": ["*"], "acts_for": ["*"]}],
         "users": [{"name": "user_42", "roles": ["analyst"]}],
@@ -43,12 +51,14 @@ def configuration(library_url: str) -> dict[str, Any]:
                 "/documents/{doc_id}",
                 "doc_id",
             ),
+            *([word_count] if sandboxed else []),
         ],
     }
 
 
 async def demo(question: str, port: int | None, stay: bool, draw: Callable[[list[Any]], Iterable[str]]) -> None:
     library_key, admin_key = new_key("library"), new_key("admin")
+    no_sandbox = await sandbox_problem()
     async with AsyncExitStack() as stack:
         data = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agent-reach-demo-")))
         # Not from the environment, which may name someone's real database.
@@ -56,16 +66,19 @@ async def demo(question: str, port: int | None, stay: bool, draw: Callable[[list
         library_url = await stack.enter_async_context(library(library_key))
         _, url = await stack.enter_async_context(listening(settings, None, {"LIBRARY_KEY": library_key}))
         admin = (await stack.enter_async_context(Client(url, key=admin_key))).connection
-        await admin.json("POST", "/v1/admin/apply", to_json(configuration(library_url)))
+        await admin.json("POST", "/v1/admin/apply", to_json(configuration(library_url, no_sandbox is None)))
         for name in TEAM:
             issued = await admin.json("POST", f"/v1/admin/agents/{name}/keys")
             await stack.enter_async_context(agent_named(name, url, issued["key"]))
         key = (await admin.json("POST", "/v1/admin/apps/demo/keys"))["key"]
         print(_how_to_connect(url, key, admin_key, stay))
+        if no_sandbox is not None:
+            print(f"Left out: the tool word_count, as this machine has no sandbox for it. {no_sandbox}\n")
 
         client = await stack.enter_async_context(Client(url, key=key))
         session = await client.open_session("user_42")
-        result = await client.send({"question": question}, abilities=["answer_question"], session_id=session.session_id)
+        asked = {"question": question, "count_words": no_sandbox is None}
+        result = await client.send(asked, abilities=["answer_question"], session_id=session.session_id)
         print(f"Question: {question}\n\n{_answer(result.output)}\n")
         print(*draw((await admin.json("GET", f"/v1/admin/traces/{result.trace_id}"))["calls"]), sep="\n", flush=True)
         if stay:
@@ -100,5 +113,6 @@ def _answer(output: dict[str, Any]) -> str:
     if not output["sources"]:
         return "No document mentions any of that."
     parts = [output["summary"], output["chart"], [f"Risk: {risk}" for risk in output["risks"]]]
-    parts.append([f"Sources: {', '.join(output['sources'])}"])
+    length = f"; {output['words']} words in the summary" if output["words"] else ""
+    parts.append([f"Sources: {', '.join(output['sources'])}{length}"])
     return "\n\n".join("\n".join(f"  {line}" for line in part) for part in parts if part)
