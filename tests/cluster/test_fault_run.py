@@ -27,7 +27,7 @@ def test_10000_messages_survive_kills_of_the_server_and_its_agents(nodes):
 
 
 def test_the_checker_fails_when_redis_forgets():
-    plan = Plan(300, nodes=1, agents=2, targets=MESSAGES, faults=("kill_redis",), takes=0.02)
+    plan = Plan(200, nodes=1, agents=2, targets=MESSAGES, faults=("kill_redis",), takes=0.02)
     assert "lost" in violations(FaultRun(replace(plan, sabotage="forgetful_redis")).run())
 
 

@@ -1,20 +1,26 @@
 -- Reads records of one tenant at one moment, so that none has left its queue or been renewed since it was listed.
--- KEYS: as for apply.lua. ARGV: `keys` KEY... | `due` NOW LIMIT | `front` QUEUE LIMIT | `names` QUEUE | `size` QUEUE.
--- Returns MessagePack: a number for `size`, keys for `names`, else [[key, version, value], ...].
+-- KEYS: as for apply.lua.
+-- ARGV: `keys` KEY... | `due` NOW LIMIT | `front` QUEUE LIMIT | `names` QUEUE | `sizes` QUEUE...
+-- Returns MessagePack: numbers for `sizes`, keys for `names`, else [[key, version, value], ...].
 local prefix, what = KEYS[1], ARGV[1]
-local ranked, stream = prefix .. 'queue:' .. ARGV[2], prefix .. 'stream:' .. ARGV[2]
+local ranked, stream = prefix .. 'queue:', prefix .. 'stream:'
 local keys = {}
 
-if what == 'size' then
-  return cmsgpack.pack(redis.call('ZCARD', ranked) + redis.call('XLEN', stream))
+if what == 'sizes' then
+  local sizes = {}
+  for index = 2, #ARGV do
+    sizes[index - 1] = redis.call('ZCARD', ranked .. ARGV[index]) + redis.call('XLEN', stream .. ARGV[index])
+  end
+  return cmsgpack.pack(sizes)
 elseif what == 'keys' then
   for index = 2, #ARGV do keys[index - 1] = ARGV[index] end
 elseif what == 'due' then
   keys = redis.call('ZRANGEBYSCORE', prefix .. 'due', '-inf', ARGV[2], 'LIMIT', 0, ARGV[3])
 else
   local limit = tonumber(ARGV[3] or 2147483647)
-  keys = redis.call('ZRANGE', ranked, 0, limit - 1)
-  for _, entry in ipairs(redis.call('XRANGE', stream, '-', '+', 'COUNT', limit)) do keys[#keys + 1] = entry[2][2] end
+  keys = redis.call('ZRANGE', ranked .. ARGV[2], 0, limit - 1)
+  local arrived = redis.call('XRANGE', stream .. ARGV[2], '-', '+', 'COUNT', limit)
+  for _, entry in ipairs(arrived) do keys[#keys + 1] = entry[2][2] end
   if what == 'names' then return cmsgpack.pack(keys) end
 end
 

@@ -73,6 +73,7 @@ class RedisStore(LiveStore):
         self._outbox = Outbox(servers, database, self._all_tenants, max_outbox_mb * 2**20)
         self._background = Background()
         self._gets = _Batches(self._get_many, self._background)
+        self._sizes = _Batches(lambda tenant, queues: self._read(tenant, "sizes", *queues), self._background)
         self._holds = _Batches(lambda tenant, requests: servers.run(_HOLD, tenant, _pack(requests)), self._background)
         self._notices: list[tuple[str, Any]] = []
         self._publisher: asyncio.Task[None] | None = None
@@ -176,7 +177,7 @@ class RedisStore(LiveStore):
         return list(await self._read(tenant, "names", queue))
 
     async def size(self, tenant: str, queue: str) -> int:
-        return int(await self._read(tenant, "size", queue))
+        return int(await self._sizes.ask(tenant, queue))
 
     async def ranked_queues(self, tenant: str) -> list[str]:
         return await self._members(prefix(tenant) + "ranked")

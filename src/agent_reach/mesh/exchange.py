@@ -90,9 +90,13 @@ class Exchange:
         )
         if frame.draining and not was_away:
             await self._take_back(instance.tenant, instance.key)
-        elif instance.link is not None and self._jobs.live.shared:
+        elif instance.link is not None and await self._has_more_than(instance, len(frame.working)):
             self._ring(instance.tenant, instance.key)  # The notice of a message in its inbox may have been lost.
         return list(unwanted)
+
+    async def _has_more_than(self, instance: Instance, count: int) -> bool:
+        live = self._jobs.live
+        return live.shared and await live.size(instance.tenant, INBOX + instance.key) > count
 
     async def acknowledge(self, instance: Instance, acks: Sequence[Ack]) -> tuple[list[Attempt], list[Attempt]]:
         """Record answers. Gives those that counted, and those that came too late."""
@@ -149,7 +153,8 @@ class Exchange:
 
     async def disconnected(self, instance: Instance, link: Link) -> None:
         """It gets nothing new, but keeps what it holds: it may be back in a moment."""
-        if instance.link is link or (instance.link is None and instance.presence.socket == link.id):
+        registered = self._registry.instances.get(instance.tenant, {}).get(instance.key) is instance
+        if registered and instance.presence.socket == link.id:
             instance.link = None
             latest = await self._registry.reload(instance.tenant, instance.key) if self._jobs.live.shared else instance
             if latest is not None and latest.presence.socket == link.id:

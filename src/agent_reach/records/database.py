@@ -58,5 +58,5 @@ def migrate(connection: Connection) -> None:
 
 def unavailable(store: str, error: BaseException, effect: Effect = Effect.NONE) -> ReachError:
     # The driver's own error is used because SQLAlchemy's quotes the statement.
-    cause = str(getattr(error, "orig", None) or error).partition("\n")[0] or type(error).__name__
+    cause = str(getattr(error, "orig", None) or error).partition("\n")[0] or "it does not answer"
     return ReachError("unavailable", f"{store} is unavailable: {cause.rstrip('.')}.", retry_after=1, effect=effect)

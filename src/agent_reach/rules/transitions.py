@@ -32,5 +32,7 @@ def writes_for(before: Job | None, after: Job, value: str | None, now: float, ca
         # One bound covers all of a tenant's waiting queues, however many routes its senders invent.
         writes.append(Count(WAITING_COUNT, 1, cap) if waits else Count(WAITING_COUNT, -1))
     if after.claims is not None and (before is None or not before.call.finished):
-        writes += claim_writes(after, after.claims, now)
+        # A twin that ends unknown must not keep a running call from being renewed or cancelled.
+        starting = before is None or before.call.attempts != after.call.attempts
+        writes += claim_writes(after, after.claims, now, starting=starting)
     return writes

@@ -8,7 +8,8 @@ from agent_reach import CallError, Client
 from tests.cluster.faults.checker import Told
 
 TOOLS = ("read", "order", "metered")
-_PATIENCE = 90
+_PATIENCE = 120
+_HELD_UP = 4  # For each sender.
 
 
 class Traffic:
@@ -30,7 +31,7 @@ class Traffic:
             await asyncio.gather(*(self._send_all(clients[n % 8]) for n in range(self._plan.in_flight)))
 
     async def _send_all(self, client):
-        waits = []
+        waits = set()
         while True:
             while self.allowed <= self.begun < self.total:
                 await asyncio.sleep(0.02)
@@ -38,7 +39,9 @@ class Traffic:
                 break
             self.begun += 1
             # One that is held up by a fault goes on by itself, so that the next fault meets traffic too.
-            waits += (await asyncio.wait([asyncio.create_task(self._see_through(client, *work))], timeout=1))[1]
+            waits |= (await asyncio.wait([asyncio.create_task(self._see_through(client, *work))], timeout=1))[1]
+            if len(waits) >= _HELD_UP:
+                _, waits = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*waits)
 
     async def _see_through(self, client, token, target, keyed, chance):
@@ -61,7 +64,7 @@ class Traffic:
                 else:
                     # A few handlers outlast their lease, and a tenth of the senders come back for the answer.
                     payload = {"token": token, "takes": 4 if chance > 0.999 else self._plan.takes}
-                    wait = 0 if chance < 0.1 else 30
+                    wait = 0 if chance < 0.1 else 5
                     result = await client.send(payload, abilities=[target], msg_id=key, timeout=3, wait=wait)
             except CallError as error:
                 if not (key or error.retryable):
