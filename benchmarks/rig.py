@@ -33,7 +33,8 @@ CITY = {
 class Nginx(Program):
     """One worker that answers every request with 200 bytes of JSON, or passes it to another server unread."""
 
-    def __init__(self, proxy_to=None, prefix=OTHER_CORE):
+    def __init__(self, proxy_to=None, prefix=OTHER_CORE, files=None):
+        """`files` gives further paths, and about how many bytes of JSON each answers with."""
         super().__init__()
         self.url = f"http://127.0.0.1:{self.port}"
         self.prefix = prefix
@@ -42,11 +43,16 @@ class Nginx(Program):
         if proxy_to:
             pool = f"upstream far {{ server 127.0.0.1:{proxy_to}; keepalive 64; keepalive_requests 100000000; }}"
             action = 'proxy_pass http://far; proxy_http_version 1.1; proxy_set_header Connection "";'
+        places = ""
+        for name, size in (files or {}).items():
+            (self.folder / name).write_text(json.dumps(WEATHER | {"note": "x" * size}))
+            # nginx refuses a POST to a file, so that refusal is turned into a GET of it.
+            places += f"location = /{name} {{ root .; default_type application/json; error_page 405 =200 $uri; }} "
         scratch = " ".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
         (self.folder / "nginx.conf").write_text(
             "daemon off; master_process off; pid nginx.pid; events { worker_connections 4096; }"
-            f" http {{ access_log off; keepalive_requests 100000000; {scratch} {pool}"
-            f" server {{ listen 127.0.0.1:{self.port}; location / {{ {action} }} }} }}"
+            f" http {{ access_log off; client_max_body_size 0; keepalive_requests 100000000; {scratch} {pool}"
+            f" server {{ listen 127.0.0.1:{self.port}; {places} location / {{ {action} }} }} }}"
         )
 
     def command(self):
