@@ -43,7 +43,8 @@ class Containers(Backend):
             raise CannotRun(f"a container may not write as root. Give its writable mounts away: chown {NOBODY} FOLDER")
         options = ["--rm", "--interactive", f"--name={name}", "--pull=never", "--network=none", "--log-driver=none"]
         options += ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", f"--user={uid}:{gid}"]
-        options += [f"--tmpfs=/tmp:rw,exec,mode=1777,size={sandbox.scratch_mb}m", f"--shm-size={sandbox.scratch_mb}m"]
+        scratch = f"rw,exec,mode=1777,size={sandbox.scratch_mb}m" + self._scratch_owner.format(uid)
+        options += [f"--tmpfs=/tmp:{scratch}", f"--shm-size={sandbox.scratch_mb}m"]
         options += ["--workdir=/tmp", *self._options, *self._limits(launch)]
         for mount in sandbox.mounts:
             fields = ["type=bind", f"source={mount.path}", f"target={mount.path}"]
@@ -89,6 +90,7 @@ class Containers(Backend):
             # A relative parent keeps containers within whatever limits the server itself is under.
             self._options += ["--cgroups=no-conmon", "--cgroup-parent=agent-reach-containers"]
         self._removal = ["rm", "--force", "--ignore", "--time=0"]
+        self._scratch_owner = ""
         return str(facts["version"]["Version"])
 
     def _docker(self, program: str) -> str:
@@ -100,6 +102,7 @@ class Containers(Backend):
         flags = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
         self._controllers = {controller for controller, flag in flags.items() if facts[flag]}
         self._options, self._removal = [], ["rm", "--force", "--volumes"]
+        self._scratch_owner = ",uid={}"  # Docker overrides the mode when the image has no /tmp.
         return str(facts["ServerVersion"])
 
     def _facts(self) -> Any:
