@@ -39,7 +39,14 @@ def _moment(time: datetime | None) -> float | None:
     return None if time is None else (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
 
 
-async def _filter(
+async def ledger_scope(node: Node, actor: Administrator, tenant: str | None) -> str | None:
+    """The tenant whose calls a request is about, or None for all. The ledger then has every one of them so far."""
+    home = None if tenant is None and actor.tenant is None else home_of(actor, tenant, "calls")
+    await node.jobs.live.flush(home)
+    return home
+
+
+async def call_filter(
     node: Parts,
     actor: Actor,
     tenant: Word = None,
@@ -54,15 +61,14 @@ async def _filter(
     since: datetime | None = None,
     until: datetime | None = None,
 ) -> CallFilter:
-    home = None if tenant is None and actor.tenant is None else home_of(actor, tenant, "calls")
-    await node.jobs.live.flush(home)
+    home = await ledger_scope(node, actor, tenant)
     statuses = () if status is None else (status,)
     return CallFilter(
         home, caller, user_id, session_id, target, error_code, needs, statuses, trace_id, _moment(since), _moment(until)
     )
 
 
-Filter = Annotated[CallFilter, Depends(_filter)]
+Filter = Annotated[CallFilter, Depends(call_filter)]
 
 
 @router.get("/calls")
