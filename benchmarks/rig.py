@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,10 +120,12 @@ class Figures:
 
 
 def cpu_seconds(*programs):
-    processes = [psutil.Process(program.process.pid) for program in programs]
-    return sum(
-        sum(one.cpu_times()[:4]) for process in processes for one in (process, *process.children(recursive=True))
-    )
+    total = 0
+    for process in (psutil.Process(program.process.pid) for program in programs):
+        for one in (process, *process.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):  # Its time has passed to its parent.
+                total += sum(one.cpu_times()[:4])
+    return total
 
 
 def rss_mb(program):

@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+import sys
 
 from agent_reach import SyncClient
 from tests.harness.programs import free_port
@@ -18,7 +19,7 @@ def test_the_demo_answers_from_its_documents_and_ends_with_the_trace(tmp_path):
     assert "office-guide" not in done.stdout
     tree = done.stdout.partition("\nTrace ")[2].splitlines()[1:]
     assert all(": succeeded" in line for line in tree)
-    assert {"answer_question", "docs.search", "text_summary", "chart_render", "risk_check"} <= {
+    assert {"answer_question", "docs.search", "text_summary", "chart_render", "risk_check", "word_count"} <= {
         line.split("→ ")[1].split()[0] for line in tree
     }
 
@@ -34,3 +35,16 @@ def test_the_demo_can_stay_and_be_called_as_it_says(tmp_path):
         finally:
             demo.terminate()
     assert ("Bicycles belong in the yard." in printed, "Questions go to ***" in found) == (True, True)
+
+
+def test_the_demo_says_what_it_leaves_out_where_there_is_no_sandbox():
+    # As on a system with neither namespaces nor Landlock.
+    code = "import sys; import agent_reach.cli.main as cli, agent_reach.demo.show; sys.platform = 'darwin'; cli.main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "demo", "--port", "0"], env=clean_environment(), capture_output=True, text=True
+    )
+    assert (done.returncode, "Left out: the tool word_count" in done.stdout, "→ word_count" in done.stdout) == (
+        0,
+        True,
+        False,
+    ), done.stderr
