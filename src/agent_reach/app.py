@@ -126,6 +126,7 @@ async def running(
         duties.every(
             60, lambda: apply_retention(ledger, clock() - rules().audit.retention_days * 86400), "applying retention"
         )
+        duties.every(2, lambda: ledger.sums.catch_up(clock()), "summing the ledger")
         if live.shared:
             duties.every(HELD_FOR / 3, slots.renew, "renewing slots")
         yield Node(

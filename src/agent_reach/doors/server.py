@@ -1,8 +1,9 @@
-"""The ASGI application: the per-call doors first, and behind them the admin API."""
+"""The ASGI application: the per-call doors first, and behind them the admin API and the console."""
 
 import asyncio
 import logging
 import re
+import threading
 from typing import Any
 
 from agent_reach.doors.a2a.door import A2aDoor
@@ -22,7 +23,7 @@ from agent_reach.model.errors import ReachError, internal_error, suggest
 
 log = logging.getLogger(__name__)
 
-_ADMIN_PATHS = ("/v1/admin/", "/openapi.json")
+_ADMIN_PATHS = ("/v1/admin/", "/openapi.json", "/console")
 
 
 class Doors:
@@ -43,7 +44,8 @@ class Doors:
         ]
         self._fixed = {(one.method, one.path): one for one in self.endpoints if "{" not in one.path}
         self._patterns = [(_pattern(one.path), one) for one in self.endpoints]
-        self._admin: asyncio.Future[Any] | None = None
+        self._admin: dict[bool, asyncio.Future[Any]] = {}
+        self._building = threading.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Http(scope, receive, send)
@@ -53,7 +55,8 @@ class Doors:
             endpoint = self._fixed.get((scope["method"], scope["path"]))
             if endpoint is None and scope["path"].startswith(_ADMIN_PATHS):
                 http.answered = True
-                return await (await self._admin_api())(scope, receive, send)  # type: ignore[no-any-return]
+                behind = await self._admin_api(for_people=scope["path"].startswith("/console"))
+                return await behind(scope, receive, send)  # type: ignore[no-any-return]
             await (endpoint or self._match(http)).handle(http)
         except Exception as error:
             if not isinstance(error, ReachError):
@@ -74,7 +77,7 @@ class Doors:
             raise ReachError("method_not_allowed", f"This route takes {' or '.join(methods)}.", detail=methods)
         raise ReachError("not_found", f"There is no such route.{suggest(path, (one.path for one in self.endpoints))}")
 
-    def _admin_api(self) -> asyncio.Future[Any]:
+    def _admin_api(self, *, for_people: bool) -> asyncio.Future[Any]:
         """Built on first use and off the event loop: importing FastAPI would be a third of the start-up time."""
 
         def build() -> Any:
@@ -82,9 +85,18 @@ class Doors:
 
             return admin_api(self._node, self.endpoints)
 
-        if self._admin is None:
-            self._admin = asyncio.ensure_future(asyncio.to_thread(build))
-        return asyncio.shield(self._admin)
+        def build_console() -> Any:
+            from agent_reach.doors.console.app import console
+
+            return console(self._node)
+
+        def build_alone() -> Any:
+            with self._building:  # Two threads that import the same packages can deadlock.
+                return build_console() if for_people else build()
+
+        if for_people not in self._admin:
+            self._admin[for_people] = asyncio.ensure_future(asyncio.to_thread(build_alone))
+        return asyncio.shield(self._admin[for_people])
 
 
 def _pattern(path: str) -> re.Pattern[str]:

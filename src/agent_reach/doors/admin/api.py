@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from agent_reach import __version__
-from agent_reach.doors.admin import agents, calls, credentials, definitions, market, sources
+from agent_reach.doors.admin import agents, calls, credentials, definitions, insights, market, sources
 from agent_reach.doors.admin.openapi import document
 from agent_reach.doors.admin.requests import answer
 from agent_reach.doors.asgi import Endpoint, json_headers
@@ -15,7 +15,15 @@ from agent_reach.doors.node import Node
 from agent_reach.model.calls import Reply
 from agent_reach.model.errors import ReachError, internal_error, refusal_status
 
-_ROUTERS = (calls.router, agents.router, sources.router, market.router, definitions.router, credentials.router)
+_ROUTERS = (
+    calls.router,
+    insights.router,
+    agents.router,
+    sources.router,
+    market.router,
+    definitions.router,
+    credentials.router,
+)
 
 
 def admin_api(node: Node, endpoints: Sequence[Endpoint]) -> FastAPI:
