@@ -213,3 +213,11 @@ def test_a_reply_that_breaks_off_is_not_taken_for_whole(tenant, upstream):
     upstream.handlers["/half"] = half
     tenant.tool("half", upstream.url + "/half", "POST")
     assert tenant.execute("half").status == "unknown"
+
+
+@pytest.mark.parametrize("receipt", ["/status/503", "/status/404", "/order"])
+def test_a_write_whose_result_page_fails_is_unknown_and_not_repeated(tenant, upstream, receipt):
+    tenant.tool("order", upstream.answer("/order", Reply(303, headers={"Location": receipt})), "POST")
+    assert tenant.execute("order", {"id": 1}).outcome == (504, "unknown", "upstream_error")
+    assert tenant.execute("order", {"id": 1}).code == "duplicate_call"
+    assert [seen.method for seen in upstream.seen].count("POST") == 1

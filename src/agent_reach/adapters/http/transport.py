@@ -50,6 +50,7 @@ class Transport:
 
         `opened` is the reply to a request that has been sent already.
         """
+        method = request.method
         for redirects in range(_MAX_REDIRECTS + 1):
             try:
                 response = await self.open(request, **options) if redirects or opened is None else opened
@@ -57,14 +58,20 @@ class Transport:
                 if redirects:  # The first request did arrive.
                     error.effect = Effect.UNKNOWN
                 raise
+            # A write that was answered with "see other" was probably done, whatever becomes of reading its result.
+            written = request.method != method
             try:
                 if response.status in _REDIRECTS and "Location" in response.headers:
-                    request = _redirected(request, response.status, response.headers["Location"])
+                    request = _redirected(request, response.status, response.headers["Location"], written)
                     continue
+                if written and response.status >= 300:
+                    message = f"The upstream took the request and pointed to a page that gave HTTP {response.status}."
+                    raise ReachError("upstream_error", message, retryable=response.status >= 500, effect=Effect.UNKNOWN)
                 return HttpResponse(response.status, response.headers, await read_body(response, max_bytes))
             finally:
                 response.release()
-        raise ReachError("upstream_error", f"The upstream redirected more than {_MAX_REDIRECTS} times.")
+        effect = Effect.ANSWERED if request.method == method else Effect.UNKNOWN
+        raise ReachError("upstream_error", f"The upstream redirected more than {_MAX_REDIRECTS} times.", effect=effect)
 
     async def open(self, request: HttpRequest, **options: Any) -> aiohttp.ClientResponse:
         """Send a request and return once its headers arrive. The caller streams the body and releases it."""
@@ -174,7 +181,7 @@ def redirect_of(response: aiohttp.ClientResponse) -> URL | None:
         return None
 
 
-def _redirected(request: HttpRequest, status: int, location: str) -> HttpRequest:
+def _redirected(request: HttpRequest, status: int, location: str, written: bool) -> HttpRequest:
     try:
         url = request.url.join(URL(location)).with_user(None)
         elsewhere = (url.scheme, url.host, url.port) != (request.url.scheme, request.url.host, request.url.port)
@@ -183,7 +190,7 @@ def _redirected(request: HttpRequest, status: int, location: str) -> HttpRequest
     reads = request.method in ("GET", "HEAD")
     if elsewhere:
         # "See other" after a write usually means that the write was done.
-        effect = Effect.UNKNOWN if status in (302, 303) else Effect.ANSWERED
+        effect = Effect.UNKNOWN if written or status in (302, 303) else Effect.ANSWERED
         raise ReachError(
             "upstream_error", "The upstream redirected to another origin, which is not followed.", effect=effect
         )
