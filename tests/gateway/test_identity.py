@@ -238,3 +238,12 @@ def test_a_permission_that_cannot_be_looked_up_is_refused(upstream):
             postgres.stop()
             until(lambda: tenant.request("GET", "/v1/tools").status_code == 503)
             assert (tenant.execute("tool").outcome, upstream.seen) == ((503, "rejected", "unavailable"), [])
+
+
+def test_a_new_app_inherits_no_session_from_a_removed_one_of_the_same_name(tenant, upstream):
+    tenant.tool("echo", upstream.url)
+    session_id = tenant.session("ann")["session_id"]
+    tenant.admin("DELETE", "/apps/app")
+    tenant.key = tenant.app("app", can_call=["*"], acts_for=["*"])
+    assert tenant.execute("echo", session_id=session_id).http == 403
+    assert tenant.execute("echo", key=tenant.session("ann", session_id=session_id)["token"]).http == 200

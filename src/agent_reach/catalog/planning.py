@@ -60,6 +60,10 @@ class Plan:
                 self.put(tenant, "keys", row.name, {**body, "revoked": True})
         if kind == "agents":
             self.put(tenant, "offers", name, None)
+        if kind == "apps":
+            self._rows[tenant, "switches", f"sessions/{name}"] = Row(
+                "switches", tenant, f"sessions/{name}", {"off": False}
+            )
         if kind == "users":
             switch = {"off": is_off(self.snapshot, tenant, kind, name)}
             self._rows[tenant, "switches", f"users/{name}"] = Row("switches", tenant, f"users/{name}", switch)

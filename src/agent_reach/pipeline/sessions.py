@@ -79,8 +79,7 @@ class Sessions:
                     raise ReachError(
                         "conflict", "This `session_id` belongs to another user. Choose another, or omit it."
                     )
-                still_valid = space.directory.switched_at.get(f"users/{who.user_id}", 0) <= (earlier.who.since or 0)
-                if earlier.expires_at > now and still_valid:
+                if earlier.expires_at > now and not space.directory.session_ended(earlier.who):
                     session = replace(earlier, who=who, expires_at=expires_at)
             expect = record.version if record else ABSENT
             write = Put(key, encode(session).decode(), expect, expires_at, QUEUE, -now, _MAX_PER_TENANT)

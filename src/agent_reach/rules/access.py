@@ -62,14 +62,21 @@ class Directory:
             self.check_switches(who)
         if who.user_id is None:
             return
-        if who.since is not None and self.switched_at.get(f"users/{who.user_id}", 0) > who.since:
-            raise ReachError("forbidden", "This session ended when its user was disabled or removed. Open a new one.")
+        if self.session_ended(who):
+            message = "This session ended when its user was disabled or removed, or its app removed. Open a new one."
+            raise ReachError("forbidden", message)
         if who.kind == "app" and not who.verified and who.user_id not in self.callers[who.caller].acts_for:
             raise ReachError(
                 "forbidden",
                 f"The app {who.caller!r} may not act for {who.user_id!r} on its own word. Send that user's OIDC token"
                 " as `user_token`, or have an admin add the user to the app's `acts_for`.",
             )
+
+    def session_ended(self, who: Identity) -> bool:
+        moved = self.switched_at
+        if who.since is None or not moved:
+            return False
+        return max(moved.get(f"users/{who.user_id}", 0), moved.get(f"sessions/{who.caller}", 0)) > who.since
 
     def check_switches(self, who: Identity, gate: Gate | None = None) -> None:
         if f"{who.kind}s/{who.caller}" in self.off:
