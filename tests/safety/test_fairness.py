@@ -229,3 +229,15 @@ async def test_abilities_take_no_slot_but_have_rates_and_a_cache(either):
         ]
         assert ((await client.send(1, abilities="work")).output, len(runs)) == (1, 3)
         assert (await client.send(1, abilities="work")).error.code == "rate_limited"
+
+
+def test_a_fallback_is_recorded_under_the_mask_of_the_tool_that_it_stands_in_for(tenant, upstream):
+    tenant.tool("spare", upstream.answer("/spare", {"ssn": "hidden-output"}), cache={"ttl": 60})
+    tenant.tool("main", f"{upstream.url}/status/503", mask={"fields": ["ssn"]}, fallback="spare", retry={"attempts": 1})
+    answer = tenant.execute("main", {"ssn": "hidden-argument"})
+    assert answer.output == {"ssn": "***"}
+    assert upstream.seen[-1].target == "/spare?ssn=hidden-argument"
+    calls = tenant.calls(trace_id=answer.audit_id)
+    assert len(calls) == 2
+    assert "hidden-" not in str(calls)
+    assert tenant.execute("spare", {"ssn": "hidden-argument"}).output == {"ssn": "hidden-output"}

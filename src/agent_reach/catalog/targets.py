@@ -1,14 +1,15 @@
 """What can be called: a tool or an ability, compiled once per version."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from msgspec import Raw
 
 from agent_reach.adapters.contract import Executor
 from agent_reach.model.definitions import Ability
 from agent_reach.model.errors import ReachError, output_too_large
-from agent_reach.model.policies import Policy
+from agent_reach.model.policies import Mask, Policy
 from agent_reach.model.tools import Tool
 from agent_reach.model.wire import encode, freeze
 from agent_reach.rules.access import Gate
@@ -39,6 +40,14 @@ class Target:
         self.listed = True
         self.masker = None if policy.mask is None else Masker([policy.mask])
         self.scrubber = _NO_SECRETS
+
+    def also_masking(self, mask: Mask | None) -> Self:
+        if mask is None:
+            return self
+        twin = copy(self)
+        twin.masker = Masker(filter(None, (self.policy.mask, mask)))
+        twin.revision = (self.revision, mask.dump())
+        return twin
 
     def present(self, output: Any, schema: Schema | None, scrubber: Scrubber) -> Raw:
         """An output as the caller and the ledger may see it: bounded, valid, scrubbed and masked."""

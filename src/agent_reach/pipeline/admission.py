@@ -84,7 +84,7 @@ class Admission:
         space.directory.check_identity(who)
 
         if request.tool is not None:
-            ticket.target = target = resolve_name(space, who, request.tool)
+            ticket.target = target = resolve_name(space, who, request.tool).also_masking(request.mask)
             if isinstance(target, ToolTarget):
                 space.directory.check_grant(who, target.gate)
                 target.validate(ticket.arguments)
@@ -106,7 +106,7 @@ class Admission:
             skill.validate(ticket.arguments)
             return space
         destination, ticket.route = resolve_route(space, who, ticket.route)
-        ticket.target = destination.target
+        ticket.target = destination.target.also_masking(request.mask)
         space.directory.check_grant(who, destination.target.gate, ticket.route.dest_agent)
         destination.target.validate(ticket.arguments, destination.handlers)
         return space

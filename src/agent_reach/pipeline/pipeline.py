@@ -15,6 +15,7 @@ from agent_reach.model.calls import Call, Request
 from agent_reach.model.errors import Effect, ReachError
 from agent_reach.model.identity import Identity, Lineage
 from agent_reach.model.jobs import Job
+from agent_reach.model.policies import Mask
 from agent_reach.pipeline.admission import Admission, Repeat, Ticket, call_of
 from agent_reach.pipeline.alerts import ALERTING_CODES, Alerts
 from agent_reach.pipeline.cache import ResultCache
@@ -191,13 +192,14 @@ class Pipeline:
         until = otherwise if wait is None else ticket.now + wait
         return until if ticket.budget_until is None else min(until, ticket.budget_until)
 
-    async def _fall_back(self, job: Job, tool: str, arguments: Any) -> Call:
+    async def _fall_back(self, job: Job, tool: str, arguments: Any, mask: Mask | None) -> Call:
         call, above = job.call, job.who.lineage
         ancestors = (*(above.ancestors if above else ()), call.audit_id)
         lineage = Lineage(
             call.trace_id, ancestors, above.holders if above else (), call.hop, job.deadline, call.budget_until
         )
-        return await self.call(replace(job.who, lineage=lineage), Request(call.door, arguments, tool, stands_in=True))
+        request = Request(call.door, arguments, tool, stands_in=True, mask=mask)
+        return await self.call(replace(job.who, lineage=lineage), request)
 
 
 def _waits_for_people(ticket: Ticket) -> bool:

@@ -17,6 +17,7 @@ from agent_reach.live.store import Conflict
 from agent_reach.model.calls import Call, Event
 from agent_reach.model.errors import Effect, Problem, ReachError
 from agent_reach.model.jobs import Job
+from agent_reach.model.policies import Mask
 from agent_reach.model.wire import ANY
 from agent_reach.pipeline.executions import Execution, Executions
 from agent_reach.pipeline.limits import budget_exhausted
@@ -36,7 +37,7 @@ _BEFORE_SENDING = ("invalid_arguments", "forbidden", "login_required")
 
 
 class Runner:
-    fall_back: Callable[[Job, str, Any], Awaitable[Call]]
+    fall_back: Callable[[Job, str, Any, Mask | None], Awaitable[Call]]
     """Set by the pipeline: a fallback is a call of its own."""
 
     def __init__(
@@ -246,7 +247,7 @@ class Runner:
             return final
         if (execution.sent and not final.idempotent) or (request is not None and request.stands_in):
             return final
-        other = await self.fall_back(final, fallback, execution.arguments)
+        other = await self.fall_back(final, fallback, execution.arguments, execution.target.policy.mask)
         now = self._clock()
         job = lifecycle.note(final, now, "fallback", tool=fallback, audit_id=other.audit_id, why=call.error.message)
         if other.status == "unknown":
