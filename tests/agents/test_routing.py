@@ -1,8 +1,11 @@
 import asyncio
 from collections import Counter
 
+import pytest
+
 from agent_reach import Client
 from tests.harness.agents import agent_of, online
+from tests.harness.programs import until
 
 
 async def test_a_message_finds_an_agent_by_ability_or_by_id(either):
@@ -172,3 +175,21 @@ async def test_the_live_table_shows_who_is_there(either):
 
 async def echo(payload):
     return payload
+
+
+def test_a_message_to_an_agent_that_never_registered_is_masked(tenant):
+    tenant.define("abilities", "pay", mask={"fields": ["card"]})
+    tenant.agent_key("a.b.new.v1", abilities=["pay", "refund"])
+    answer = tenant.send({"card": "hidden-value"}, dest_agent="a.b.new.v1")
+    assert tenant.record(answer.audit_id)["arguments"] == {"card": "***"}
+
+
+@pytest.mark.parametrize(("declared", "status"), [("summary", "queued"), ("language_en", "rejected")])
+def test_a_grant_for_an_ability_lets_a_message_wait_for_an_agent_that_never_registered(tenant, declared, status):
+    agent_key = tenant.agent_key("a.b.new.v1", abilities=["summary", "language_*"])
+    assert tenant.send({}, dest_agent="a.b.new.v1", key=tenant.app("stranger")).http == 403
+    answer = tenant.send({}, dest_agent="a.b.new.v1", key=tenant.app("reader", can_call=["summary"]))
+    assert (answer.http, answer.reason) == (202, "target_offline")
+    tenant.request("POST", "/v1/agents/register", {"abilities": [{"name": declared}]}, agent_key)
+    until(lambda: tenant.record(answer.audit_id)["reason"] != "target_offline")
+    assert tenant.record(answer.audit_id)["status"] == status

@@ -16,7 +16,7 @@ from agent_reach.model.wire import ANY, NULL, encode, freeze
 from agent_reach.pipeline.finding import Finder
 from agent_reach.pipeline.identities import Identities
 from agent_reach.pipeline.limits import Limits
-from agent_reach.pipeline.resolution import resolve_name, resolve_route
+from agent_reach.pipeline.resolution import gate_for, resolve_name, resolve_route
 from agent_reach.pipeline.skills import arguments_of, skill_for
 from agent_reach.rules.claims import claims_for
 from agent_reach.rules.lifecycle import in_sample
@@ -107,7 +107,9 @@ class Admission:
             return space
         destination, ticket.route = resolve_route(space, who, ticket.route)
         ticket.target = destination.target.also_masking(request.mask)
-        space.directory.check_grant(who, destination.target.gate, ticket.route.dest_agent)
+        space.directory.check_grant(
+            who, gate_for(space, who, destination.target, ticket.route), ticket.route.dest_agent
+        )
         destination.target.validate(ticket.arguments, destination.handlers)
         return space
 

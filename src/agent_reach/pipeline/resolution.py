@@ -61,6 +61,16 @@ def reachable_abilities(space: Space, who: Identity, agent: str | None) -> dict[
     return reachable
 
 
+def gate_for(space: Space, who: Identity, target: Target, route: Route) -> Gate:
+    """Until its agent has declared a handler, a message may wait on a grant for any that it could declare."""
+    if not route.abilities and target.gate.switch not in space.directory.off:
+        for name in sorted(space.agents[target.name].may_declare.literals):
+            ability = space.ability(name)
+            if ability is not None and space.directory.denial(who, ability.gate) is None:
+                return ability.gate
+    return target.gate
+
+
 def _destination(space: Space, who: Identity, agent: str | None, abilities: tuple[str, ...]) -> Destination:
     if agent is None and not abilities:
         raise ReachError("invalid_request", "Say where the message goes: give `abilities`, `dest_agent` or `intent`.")
@@ -72,6 +82,7 @@ def _destination(space: Space, who: Identity, agent: str | None, abilities: tupl
         if not abilities:
             # It has never registered, so its handler is found, and checked, once it does.
             unbound = AbilityTarget(Ability.model_construct(name=agent), Gate("agents", agent, None), None, {})
+            unbound.masker = space.every_mask
             return Destination(unbound, (), ())
 
     servers = list(space.agents.values()) if agent is None else [space.agents[agent]]
