@@ -187,3 +187,26 @@ async def test_the_client_never_resends_by_itself(upstream, websocket):
             server.crash()
             with pytest.raises(CallError, match="may have run"):
                 await call
+
+
+def test_a_cache_miss_behind_an_identical_one_keeps_its_own_wait(tenant, upstream):
+    tenant.tool("report", f"{upstream.url}/hold", cache={"ttl": 60})
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(tenant.execute, "report")
+        upstream.wait_for()
+        second = tenant.execute("report", wait=0)
+        upstream.release()
+    assert (first.result().http, second.http) == (200, 202)
+    assert tenant.read(second.audit_id, wait=30).status == "succeeded"
+
+
+def test_a_cache_miss_does_not_share_a_timeout_from_another_callers_budget(upstream):
+    with Server({"turn_budget": 2}) as server, ThreadPoolExecutor() as pool:
+        tenant = server.tenant()
+        tenant.tool("report", f"{upstream.url}/hold", cache={"ttl": 60})
+        hurried = pool.submit(tenant.execute, "report", turn_id="turn")
+        upstream.wait_for()
+        patient = pool.submit(tenant.execute, "report")
+        assert hurried.result().code == "timeout"
+        upstream.release()
+        assert patient.result().status == "succeeded"

@@ -29,14 +29,17 @@ class ResultCache:
         self._clock = clock
         self._underway: dict[tuple[str, str], asyncio.Future[Call | None]] = {}
 
-    async def serve(self, job: Job, target: Target, arguments: Any, produce: Callable[[], Awaitable[Call]]) -> Call:
-        """The call has been admitted like any other. A hit is recorded like any other."""
+    async def serve(
+        self, job: Job, target: Target, arguments: Any, produce: Callable[[], Awaitable[Call]], until: float
+    ) -> Call:
+        """The call is admitted, and a hit recorded, like any other. It waits for an identical one up to `until`."""
         assert target.policy.cache is not None
         tenant, route = job.call.tenant, job.route
         via = route and (route.dest_agent, route.abilities, route.constraints)
         key = "cache/" + digest(job.who.user_id, job.who.verified, target.name, target.revision, via, arguments)
         if (underway := self._underway.get((tenant, key))) is not None:
-            first = await asyncio.shield(underway)
+            await asyncio.wait([underway], timeout=max(0, until - self._clock()))
+            first = underway.result() if underway.done() else None
             if first is None or first.status not in ("succeeded", "failed") or _personal(first):
                 return await produce()
             return await self._answer(job, first.audit_id, first.output, first)
@@ -80,5 +83,10 @@ class ResultCache:
 
 
 def _personal(call: Call) -> bool:
-    """A fallback ran under one caller's grants, and a request for input is put to one caller, who answers it."""
+    """A fallback ran under one caller's grants, and a request for input is put to one caller, who answers it.
+
+    A timeout may have come from one caller's budget.
+    """
+    if call.budget_until is not None and call.error is not None and call.error.code == "timeout":
+        return True
     return any(event.kind in ("fallback", "input_required") or "asked" in (event.detail or ()) for event in call.events)

@@ -72,7 +72,11 @@ class Pipeline:
                         return await self._hold_for_approval(ticket, job, target)
                     if target.policy.cache is not None and target.idempotent:
                         return await self._cache.serve(
-                            job, target, ticket.arguments, lambda: self._run(ticket, job, target)
+                            job,
+                            target,
+                            ticket.arguments,
+                            lambda: self._run(ticket, job, target),
+                            self._wait_until(ticket, job.deadline),
                         )
                     return await self._run(ticket, job, target)
                 except Conflict as conflict:
