@@ -247,3 +247,13 @@ def test_a_new_app_inherits_no_session_from_a_removed_one_of_the_same_name(tenan
     tenant.key = tenant.app("app", can_call=["*"], acts_for=["*"])
     assert tenant.execute("echo", session_id=session_id).http == 403
     assert tenant.execute("echo", key=tenant.session("ann", session_id=session_id)["token"]).http == 200
+
+
+def test_replacing_a_key_in_the_environment_ends_its_session_tokens():
+    with Server({"apps": [{"name": "bot", "keyEnv": "BOT_KEY", "acts_for": ["*"]}]}, BOT_KEY=ENV_KEY) as server:
+        token = server.request("POST", "/v1/sessions", ENV_KEY, {"user_id": "ann"}).json()["token"]
+        for key, status in ((ENV_KEY, 200), (ENV_KEY.upper(), 401)):
+            server.stop()
+            server.environment["BOT_KEY"] = key
+            server.start()
+            assert server.request("GET", "/v1/tools", token).status_code == status

@@ -112,6 +112,10 @@ class Snapshot:
     keys: Mapping[str, Key] = field(default_factory=dict)
     problems: Mapping[tuple[str, str, str], ReachError] = field(default_factory=dict)  # By tenant, kind and name.
 
+    @cached_property
+    def key_ids(self) -> frozenset[str | None]:
+        return frozenset(key.principal.key_id for key in self.keys.values())
+
     def space(self, tenant: str) -> Space:
         space = self.spaces.get(tenant)
         if space is None:

@@ -177,12 +177,24 @@ class Control:
 
         closed = await self._decide(admin, audit_id, rule)
         job = replace(job, call=replace(job.call, replay_of=audit_id), upstream_key=upstream_key(original))
-        call = await self._pipeline.start(ticket, lifecycle.note(job, ticket.now, "replay", by=admin.name), target)
-        if call.status == "rejected":  # Nothing was replayed after all, so it needs a person again.
-            reopened = replace(closed, call=replace(closed.call, needs="resolution"))
+        call = None
+        try:
+            call = await self._pipeline.start(ticket, lifecycle.note(job, ticket.now, "replay", by=admin.name), target)
+            return call
+        finally:
+            if call is None or call.status == "rejected":
+                await asyncio.wait([self.background.spawn(self._reopen(closed), "reopening a call")], timeout=5)
+
+    async def _reopen(self, closed: Job) -> None:
+        """Nothing was replayed after all, so it needs a person again, as soon as the store allows."""
+        reopened = replace(closed, call=replace(closed.call, needs="resolution"))
+        while True:
             claims = claim_writes(reopened, reopened.claims, self._clock()) if reopened.claims else []
-            await self._jobs.commit(closed, reopened, also=claims)
-        return call
+            try:
+                await self._jobs.commit(closed, reopened, also=claims)
+                return
+            except ReachError:
+                await asyncio.sleep(1)
 
     async def _held(self, admin: Administrator, audit_id: str) -> Job:
         call = await self.any_call(admin, audit_id)

@@ -97,9 +97,11 @@ class Sessions:
     async def by_token(self, signed_text: str) -> Identity:
         """Whom a token stands for. Its signature has been checked. It dies with the key that opened it."""
         tenant, key, nonce, key_id = _TOKEN.decode(base64.urlsafe_b64decode(signed_text[len(TOKEN_PREFIX) :] + "=="))
-        session = await self._find(tenant, key)
+        session = await self._find(tenant, key) if key_id in self._catalog.snapshot.key_ids else None
         if session is None or session.nonce != nonce:
-            raise ReachError("unauthenticated", "This session has expired or was ended. Open a new one.")
+            raise ReachError(
+                "unauthenticated", "This session has ended, or the key that opened it has. Open a new one."
+            )
         return replace(session.who, key_id=key_id)
 
     async def by_id(self, app: Identity, session_id: str) -> Identity:
