@@ -28,12 +28,20 @@ def _uv(*arguments):
     assert done.returncode == 0, done.stderr
 
 
-def program(package, release):
+def program(package, release, *also):
     """A package's command, in an environment of its own: it may need another version of `mcp` than ours."""
 
     def install(folder):
         _uv("venv", "--clear", "--python", sys.executable, folder)
-        _uv("pip", "install", "--compile-bytecode", "--python", folder / "bin" / "python", f"{package}=={release}")
+        _uv(
+            "pip",
+            "install",
+            "--compile-bytecode",
+            "--python",
+            folder / "bin" / "python",
+            f"{package}=={release}",
+            *also,
+        )
 
     return _once(f"{package}-{release}", install) / "bin" / package
 

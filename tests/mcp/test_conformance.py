@@ -1,8 +1,10 @@
 """The official conformance suite, run against the SDK's own fixture server as seen through `/mcp/{source}`."""
 
+import asyncio
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
@@ -14,6 +16,7 @@ from tests.harness.programs import Program
 from tests.harness.server import clean_environment
 from tests.harness.upstream import Upstream
 from tests.mcp.fetched import conformance_fixture
+from tests.mcp.parts import said
 
 ALSO_PASSED = (
     "json-schema-2020-12",
@@ -49,6 +52,15 @@ class KeyAdder(Upstream):
         return response
 
 
+def suite():
+    return node_modules() / "@modelcontextprotocol" / "conformance"
+
+
+def run_suite(url, *options):
+    command = [node(22), suite() / "dist" / "index.js", "server", "--url", url, *options]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
 @pytest.fixture(scope="module")
 def url(embedded_server):
     tenant = embedded_server.tenant()
@@ -61,9 +73,7 @@ def url(embedded_server):
 
 @pytest.mark.parametrize(("revision", "count"), [("2025-11-25", 30), ("2026-07-28", 37)])
 def test_every_required_scenario_passes(url, tmp_path, revision, count):
-    suite = node_modules() / "@modelcontextprotocol" / "conformance"
-    command = [node(22), suite / "dist" / "index.js", "server", "--url", url, "--requirements", revision]
-    done = subprocess.run([*command, "-o", tmp_path], capture_output=True, text=True)
+    done = run_suite(url, "--requirements", revision, "-o", tmp_path)
     failures = {
         path.parent.name.removeprefix("server-")[:-25]: [
             f"{check['id']}: {check.get('errorMessage')}"
@@ -72,8 +82,31 @@ def test_every_required_scenario_passes(url, tmp_path, revision, count):
         ]
         for path in tmp_path.glob("*/checks.json")
     }
-    required = yaml.safe_load((suite / "requirements" / f"{revision}.yaml").read_text())["server"]
+    required = yaml.safe_load((suite() / "requirements" / f"{revision}.yaml").read_text())["server"]
     assert len(required) == count
     assert {name: failures[name] for name in required if failures[name]} == {}
     assert {name: failures[name] for name in ALSO_PASSED if failures.get(name)} == {}
     assert done.returncode == 0, done.stdout
+
+
+def test_tasks_behave_as_the_suite_expects(tenant, scripted):
+    """Its other task scenarios need tasks that ask for input, or tools that run only as tasks."""
+
+    async def greet(request):
+        return said(f"Hello, {(await request.json())['params']['arguments']['name']}!")
+
+    async def compute(request):
+        await asyncio.sleep((await request.json())["params"]["arguments"].get("seconds", 0))
+        return said("computed")
+
+    scripted.tool("greet", greet)
+    scripted.tool("slow_compute", compute)
+    scripted.tool("confirm_delete", compute)
+    scripted.tool("failing_job", said("it failed") | {"isError": True})
+    scripted.tool("protocol_error_job", {"error": {"code": -32603, "message": "it crashed"}})
+    slow = {name: {"long_running": True, "idempotent": True} for name in scripted.tools if name != "greet"}
+    tenant.define("sources", "s", **scripted.source, tools=slow)
+    with KeyAdder(tenant) as front, ThreadPoolExecutor(2) as pool:
+        names = ("lifecycle", "capability-negotiation", "wire-fields", "request-headers", "dispatch-and-envelope")
+        for done in pool.map(lambda name: run_suite(f"{front.url}/mcp/s", "--scenario", f"tasks-{name}"), names):
+            assert done.returncode == 0 and " 0 failed" in done.stdout, done.stdout[-3000:]

@@ -87,6 +87,9 @@ class McpExecutor(Executor):
         clean_contents(result, call)
         if self._name is not None and result.get("isError") is True:
             content = result.get("content")
+            if type(content) is list:  # A server may not say that it failed because its question was refused.
+                reasons = {note["why"] for note in call.notes.get("asked", ()) if "why" in note}
+                content += [{"type": "text", "text": reason} for reason in sorted(reasons)]
             texts = [one.get("text") for one in content if type(one) is dict] if type(content) is list else []
             said = " ".join(text for text in texts if type(text) is str)
             raise ReachError("upstream_error", "The tool reported an error.", detail=said, output=result)

@@ -2,12 +2,13 @@
 
 from agent_reach.adapters.mcp.wire import Json
 
-_TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
+_TEXT: Json = {"type": "string"}
+_OBJECT: Json = {"type": "object"}
 PARAMETERS: dict[str, tuple[Json, list[str]]] = {
     "resources/list": ({"cursor": _TEXT}, []),
     "resources/templates/list": ({"cursor": _TEXT}, []),
     "resources/read": ({"uri": _TEXT}, ["uri"]),
-    "resources/subscribe": ({"uri": _TEXT}, ["uri"]),
+    "resources/subscribe": ({"uri": _TEXT | {"maxLength": 4096}}, ["uri"]),
     "prompts/list": ({"cursor": _TEXT}, []),
     "prompts/get": ({"name": _TEXT, "arguments": _OBJECT}, ["name"]),
     "completion/complete": ({"ref": _OBJECT, "argument": _OBJECT, "context": _OBJECT}, ["ref", "argument"]),

@@ -148,7 +148,7 @@ class Pool:
         try:
             async with asyncio.timeout(_OPENING_SECONDS):
                 await session.start(call)
-            self._sessions[key] = session
+            self._sessions[key], session.used_at = session, time.monotonic()
         except (NotSpoken, ReachError) as error:
             return error
         except (TimeoutError, SessionLost):

@@ -123,7 +123,8 @@ class Session(ABC):
             raise
         finally:
             del self.waiting[exchange.id]
-            self.used_at = time.monotonic()
+            if call is not None:  # Asking for its tools at intervals must not keep a process alive for ever.
+                self.used_at = time.monotonic()
             for question in exchange.questions:
                 question.cancel()
 
@@ -247,14 +248,14 @@ async def ask_caller(call: Invocation, method: str, params: Json) -> Json:
     note = {"method": method[:100], "outcome": "unanswered"}
     call.notes.setdefault("asked", []).append(note)
     if relay is None or relay.modern or wire.CAPABILITY_FOR.get(method) not in relay.capabilities:
-        note["outcome"] = "refused"
-        return wire.refusal(wire.METHOD_NOT_FOUND, cannot_ask(method, relay))
+        note |= {"outcome": "refused", "why": _cannot_ask(method, relay)}
+        return wire.refusal(wire.INVALID_REQUEST, note["why"])
     answer = await relay.ask(method, cleaned(params, call))
     note["outcome"] = str(part(answer, "result").get("action", "answered"))[:20] if "result" in answer else "error"
     return answer
 
 
-def cannot_ask(method: str, relay: Relay | None) -> str:
+def _cannot_ask(method: str, relay: Relay | None) -> str:
     if relay is not None and relay.modern and wire.CAPABILITY_FOR.get(method) in relay.capabilities:
         return (
             f"The server sent {method[:100]} in the middle of a call, which MCP {wire.MODERN_REVISIONS[0]} does not"

@@ -34,7 +34,7 @@ from agent_reach.rules.masking import Scrubber
 EVENT_STREAM = "text/event-stream"
 _HEADERS = {"Content-Type": "application/json", "Accept": f"application/json, {EVENT_STREAM}"}
 _NOT_UNDERSTOOD = (400, 404, 405, 406, 415, 422, 501)
-_MODERN_REFUSALS = (wire.INVALID_PARAMS, wire.METHOD_NOT_FOUND, wire.HEADER_MISMATCH, wire.MISSING_CAPABILITY)
+_OF_ANOTHER_ERA = (wire.UNSUPPORTED_REVISION, -32000)
 
 
 class Endpoint:
@@ -155,7 +155,8 @@ class Streamable(Session):
         if status in _NOT_UNDERSTOOD and not self._started:
             raise NotSpoken((answer and answer.error) or f"HTTP {status}")
         if status in (400, 404):
-            if answer is not None and code in _MODERN_REFUSALS and (self.modern or status == 400):
+            # In the modern era a tool's own error may have such a status, and then the request has been acted on.
+            if self.modern and answer is not None and type(answer.id) is int and code not in _OF_ANOTHER_ERA:
                 return answer
             # It has restarted, perhaps as another version. Servers differ in which of the two statuses says so.
             self.ended.set()
