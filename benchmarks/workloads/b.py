@@ -35,12 +35,13 @@ class McpProxy(Program):
         return self._command
 
 
-def compare(upstream, count, name, peer, source):
+def compare(upstream, count, name, peer, source, revision):
+    """`revision` is the newest that the peer speaks."""
     with peer, agent_reach("http://127.0.0.1:1", 0, {"sources": [{"name": "far", "type": "mcp", **source}]}) as ours:
         theirs, own = side_by_side(
             {
-                name: (mcp(f"{peer.url}/mcp", KEY, "tools/call", CALL), peer),
-                "Agent-Reach": (mcp(f"{ours.url}/mcp/far", KEY, "tools/call", CALL), ours),
+                name: (mcp(f"{peer.url}/mcp", KEY, "tools/call", CALL, revision=revision), peer),
+                "Agent-Reach": (mcp(f"{ours.url}/mcp/far", KEY, "tools/call", CALL, revision=revision), ours),
             }
         ).values()
     return [upstream, count, name, theirs.rate, own.rate, own.rate / theirs.rate, theirs.cpu_ms, own.cpu_ms]
@@ -51,7 +52,7 @@ def run():
     for count in (10, 1000):
         with Peer("mcp_upstream", count, ANSWER, prefix=OTHER_CORE) as far:
             url = f"{far.url}/mcp"
-            rows.append(compare("HTTP", count, "FastMCP", Peer("fastmcp_proxy", url, KEY), {"url": url}))
+            rows.append(compare("HTTP", count, "FastMCP", Peer("fastmcp_proxy", url, KEY), {"url": url}, "2026-07-28"))
         command = [sys.executable, str(ROOT / "benchmarks" / "peers" / "mcp_upstream.py"), "stdio", str(count), ANSWER]
-        rows.append(compare("stdio", count, "mcp-proxy", McpProxy(command), {"command": command}))
+        rows.append(compare("stdio", count, "mcp-proxy", McpProxy(command), {"command": command}, "2025-11-25"))
     table(["Upstream", "Tools", "Peer", "Its calls/s", "Our calls/s", "Ratio", "Its CPU ms", "Our CPU ms"], rows)

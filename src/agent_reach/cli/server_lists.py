@@ -103,8 +103,8 @@ def _remote(name: str, server: Server, url: str, notes: list[str]) -> dict[str, 
     found: list[tuple[dict[str, str], str, str]] = []
     headers = {}
     for header, value in server.headers.items():
-        if header.lower() == "authorization" and value.lower().startswith("bearer "):
-            found.append(({"type": "bearer"}, value[7:].strip(), "its bearer token"))
+        if header.lower() == "authorization" and value.lower().split()[:1] == ["bearer"]:
+            found.append(({"type": "bearer"}, value.strip()[7:].strip(), "its bearer token"))
         elif "${" in value or _SECRET_NAME.search(header):
             found.append(({"type": "apiKey", "header": header}, value, f"the header {header}"))
         elif header.lower() not in _PLAIN_HEADERS:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -98,7 +99,7 @@ def import_servers(file: Annotated[Path, typer.Argument(help="A JSON file with `
     from agent_reach.model.text import read_file
 
     converted, notes = as_sources(read_file(file), file.resolve().parent)
-    print(yaml.safe_dump({"sources": converted}, sort_keys=False, allow_unicode=True), end="")
+    yaml.safe_dump({"sources": converted}, sys.stdout.buffer, sort_keys=False, allow_unicode=True, encoding="utf-8")
     for note in notes:
         typer.echo(printable(note), err=True)
 
