@@ -3,6 +3,8 @@
 import json
 import sys
 
+import httpx2
+
 from benchmarks.gateways import KEY, agent_reach
 from benchmarks.rig import GATEWAY_CORE, OTHER_CORE, ROOT, WEATHER, Peer, mcp, side_by_side, table
 from tests.harness.programs import Program
@@ -38,12 +40,13 @@ class McpProxy(Program):
 def compare(upstream, count, name, peer, source, revision):
     """`revision` is the newest that the peer speaks."""
     with peer, agent_reach("http://127.0.0.1:1", 0, {"sources": [{"name": "far", "type": "mcp", **source}]}) as ours:
-        theirs, own = side_by_side(
-            {
-                name: (mcp(f"{peer.url}/mcp", KEY, "tools/call", CALL, revision=revision), peer),
-                "Agent-Reach": (mcp(f"{ours.url}/mcp/far", KEY, "tools/call", CALL, revision=revision), ours),
-            }
-        ).values()
+        contenders = {
+            name: (mcp(f"{peer.url}/mcp", KEY, "tools/call", CALL, revision=revision), peer),
+            "Agent-Reach": (mcp(f"{ours.url}/mcp/far", KEY, "tools/call", CALL, revision=revision), ours),
+        }
+        for shot, _ in contenders.values():  # A peer lists the tools for every call that comes before its first answer.
+            httpx2.post(shot.url, headers=shot.headers, json=shot.body, timeout=60, trust_env=False).raise_for_status()
+        theirs, own = side_by_side(contenders).values()
     return [upstream, count, name, theirs.rate, own.rate, own.rate / theirs.rate, theirs.cpu_ms, own.cpu_ms]
 
 

@@ -60,6 +60,15 @@ def test_results_pass_whole(tenant, server):
         assert bare["structuredContent"] == ([1, 2] if client.revision == NEW else {"result": [1, 2]})
 
 
+def test_the_server_joins_the_caller_s_trace_below_the_gateway(tenant, scripted):
+    scripted.tool("a")
+    tenant.define("sources", "s", **scripted.source)
+    audit_id = Wire(tenant).call("s.a", _meta={"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})["_meta"][
+        "agent-reach/audit-id"
+    ]
+    assert scripted.requests()[0].json["params"]["_meta"]["traceparent"] == f"00-{'a' * 32}-{audit_id[16:]}-01"
+
+
 def test_a_tool_s_error_fails_the_call_and_keeps_its_result(tenant, scripted):
     scripted.tool("sorry", said("no such order") | {"isError": True})
     scripted.tool("broken", {"error": {"code": 42, "message": "out of ink", "data": {"tray": 2}}})

@@ -12,6 +12,7 @@ from agent_reach.adapters.mcp.session import ask_caller, not_mcp, raise_error
 from agent_reach.adapters.mcp.wire import Json, mirrors_arguments, part
 from agent_reach.model.errors import ReachError
 from agent_reach.model.tools import Tool
+from agent_reach.rules.tracing import onward
 
 _MAX_ROUNDS = 16
 
@@ -65,6 +66,8 @@ class McpExecutor(Executor):
                 params["inputResponses"] = relay.answers
             if relay.state is not None or relay.answers is not None:
                 call.notes["asked"] = [{"key": key[:100], "outcome": "answered"} for key in relay.answers or ()][:32]
+        if call.who.traceparent is not None:
+            meta["traceparent"] = onward(call.who.traceparent, call.audit_id)
         if meta:
             params["_meta"] = meta
         return params

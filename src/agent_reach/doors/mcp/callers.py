@@ -18,7 +18,7 @@ from agent_reach.rules.sealing import Vault
 
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 _TOPIC = "mcp-answer"
-_NOT_PASSED_ON = (wire.META_PREFIX, "agent-reach/", "progressToken")
+_NOT_PASSED_ON = (wire.META_PREFIX, "agent-reach/", "progressToken", "traceparent")
 
 
 class Questions:

@@ -61,6 +61,7 @@ class Calling:
             request = Request("mcp", arguments or {}, label(tool, "The tool's name"), None, wait)
             request.turn_id = label(meta.get("agent-reach/turn-id"), "agent-reach/turn-id")
             request.idempotency_key = label(meta.get(wire.IDEMPOTENCY_KEY), wire.IDEMPOTENCY_KEY)
+            request.traceparent = meta.get("traceparent")
             if relayed:
                 request.relay = Caller(rpc, self._sessions, self.questions)
                 if rpc.modern and ("requestState" in rpc.params or "inputResponses" in rpc.params):
