@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from agent_reach.model.wire import encode
 from agent_reach.rules.masking import Scrubber
 
 Json = dict[str, Any]
@@ -25,7 +26,7 @@ class StreamScrubber:
                 text = self._scrubber.scrub_text(self._held.pop(place, "") + holder[field])
                 cut = self._scrubber.safe_length(text)
                 holder[field], self._held[place] = text[:cut], text[cut:]
-        cleaned: Json = self._scrubber.scrub(chunk)
+        cleaned: Json = self._scrubber.scrub(chunk) if self._scrubber.found_in(encode(chunk)) else chunk
         return cleaned
 
     def rest(self) -> Iterator[Json]:

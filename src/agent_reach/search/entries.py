@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from agent_reach.model.wire import encode
-from agent_reach.search.words import terms
+from agent_reach.search.words import spaced, terms
 
 _NAME, _DESCRIPTION, _DETAIL = 2.0, 1.0, 0.5
 _MAX_CHARS = 8000  # Of each part.
@@ -29,8 +29,9 @@ class Entry(Struct, frozen=True):
     @property
     def gist(self) -> str:
         """What an embedding model reads."""
-        name = self.names[0].replace("_", " ").replace(".", " ")
-        return " ".join((f"{name}:", self.description, *self.examples, *self.context))[:2000]
+        arguments = ", ".join(map(spaced, self.parameters.get("properties", ())))
+        parts = (f"{spaced(self.names[0])}:", self.description, *self.examples, *self.context, arguments)
+        return " ".join(filter(None, parts))[:2000]
 
     def weighted_terms(self) -> dict[str, float]:
         weights: dict[str, float] = {}

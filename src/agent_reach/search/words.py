@@ -37,6 +37,11 @@ def terms(text: str) -> list[str]:
     return found
 
 
+def spaced(name: str) -> str:
+    """A name such as `doc_meta.getOwner` as the words that it is made of."""
+    return re.sub(r"[_.-]+", " ", _HUMPS.sub(" ", name))
+
+
 def sentences(text: str) -> list[str]:
     return _SENTENCE_END.split(text)
 
