@@ -27,6 +27,21 @@ FINAL = frozenset({COMPLETED, FAILED, CANCELED, REJECTED})
 SETTLED = PAUSED | FINAL
 STATES = SETTLED | {SUBMITTED, WORKING}
 
+# These hold more of A2A's own objects. What other keys hold, such as `data` and `metadata`, is the sender's.
+_OF_A2A = frozenset(
+    {
+        "message",
+        "configuration",
+        "parts",
+        "task",
+        "status",
+        "artifacts",
+        "skills",
+        "supportedInterfaces",
+        "capabilities",
+    }
+)
+
 
 class A2aRequest(Struct):
     """As the type of a handler's payload, this asks for whole A2A messages instead of their content."""
@@ -134,3 +149,21 @@ def are_parts(value: Any) -> bool:
     except msgspec.ValidationError:
         return False
     return True
+
+
+def normalized(value: Any, depth: int = 6) -> Any:
+    """Protobuf's JSON lets a field be spelled `task_id` as well as `taskId`, and be null to mean that it is absent."""
+    if depth and type(value) is list:
+        return [normalized(item, depth - 1) for item in value]
+    if depth and type(value) is dict:
+        return {
+            _camel(key) if "_" in key else key: normalized(item, depth - 1) if key in _OF_A2A else item
+            for key, item in value.items()
+            if item is not None or (key == "data" and not any(value.get(one) for one in ("text", "raw", "url")))
+        }
+    return value
+
+
+def _camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.capitalize() for word in rest)

@@ -60,7 +60,7 @@ class Card(Struct, rename="camel"):
 
 
 def findings_of(document: Any, origin: str, endpoint: str | None, binding: str | None) -> Findings:
-    card: Card = a2a.checked(document, Card, "The agent's card", "upstream_error")
+    card: Card = a2a.checked(a2a.normalized(document), Card, "The agent's card", "upstream_error")
     if required := [one.uri[:200] for one in card.capabilities.extensions if one.required]:
         raise ReachError("upstream_error", f"The agent requires the extension {required[0]}, which is not supported.")
     if len(card.skills) > _MAX_SKILLS:

@@ -109,6 +109,7 @@ class SkillExecutor(Executor):
 
 
 def _checked(answer: Any) -> Json:
+    answer = a2a.normalized(answer)
     try:
         a2a.checked(answer, a2a.Response, "The agent's answer", "upstream_error")
     except ReachError as error:

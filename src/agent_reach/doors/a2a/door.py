@@ -8,7 +8,6 @@ from urllib.parse import parse_qsl
 from agent_reach.doors.a2a.cards import card_of, skills_of
 from agent_reach.doors.a2a.errors import error_of
 from agent_reach.doors.a2a.operations import OPERATIONS, Events
-from agent_reach.doors.a2a.requests import normalized
 from agent_reach.doors.a2a.tasks import DOOR, Tasks
 from agent_reach.doors.asgi import Endpoint, Http, json_headers
 from agent_reach.doors.mcp.origins import OriginGuard
@@ -82,7 +81,7 @@ class A2aDoor:
                 _check_version(http)
             except ReachError as error:
                 raise await tasks.recorded(error) from None
-            result = await OPERATIONS[operation](tasks, normalized(params))
+            result = await OPERATIONS[operation](tasks, a2a.normalized(params))
         except ReachError as error:
             return await reply.refuse(error)
         return await (reply.result(result) if isinstance(result, dict) else reply.stream(result))

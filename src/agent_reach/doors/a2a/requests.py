@@ -9,7 +9,6 @@ from agent_reach.model.a2a import Id, Json, UserMessage, checked
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0)]
-_OF_A2A = ("message", "configuration", "parts")  # What other keys hold, such as `data` and `metadata`, is the sender's.
 
 
 class Configuration(Struct, rename="camel"):
@@ -42,21 +41,3 @@ class Listing(Struct, rename="camel"):
 def read(params: Json, shape: type[T]) -> T:
     found: T = checked(params, shape, "The request")
     return found
-
-
-def normalized(value: Any, depth: int = 4) -> Any:
-    """Protobuf's JSON lets a field be spelled `task_id` as well as `taskId`, and be null to mean that it is absent."""
-    if depth and type(value) is list:
-        return [normalized(item, depth - 1) for item in value]
-    if depth and type(value) is dict:
-        return {
-            _camel(key) if "_" in key else key: normalized(item, depth - 1) if key in _OF_A2A else item
-            for key, item in value.items()
-            if item is not None or (key == "data" and not any(value.get(one) for one in ("text", "raw", "url")))
-        }
-    return value
-
-
-def _camel(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(word.capitalize() for word in rest)

@@ -27,6 +27,7 @@ MAX_TURNS = 50
 # The real wait comes once the task is on record. Any wait at all tells the router to look out for a deadlock.
 _A_MOMENT = 1e-6
 _ANSWERING = 30  # Seconds for which a message holds the next turn, in case its node dies before sending it.
+_ID_REUSED = "This `messageId` was used for another message. Give each message its own."
 
 
 class Tasks:
@@ -101,7 +102,7 @@ class Tasks:
         repeated = next((turn for turn in thread.turns[1:] if turn.message_id == message_id), None)
         if repeated is not None:
             if repeated.digest != digest(message["parts"]):
-                raise ReachError("idempotency_mismatch", "This `messageId` was used for other parts. Use a new one.")
+                raise ReachError("idempotency_mismatch", _ID_REUSED)
             return TaskView(thread, [*view.calls[:-1], await self._outcome(view.call, wait)])
         if view.state not in a2a.PAUSED:
             advice = "Send a message without `taskId`" if view.state in a2a.FINAL else "Wait for it"
@@ -143,7 +144,8 @@ class Tasks:
         call = await self.node.pipeline.call(self._who, with_headers(request, self._http))
         if call.status == "rejected" and call.error is not None:
             problem, detail = call.error, {"auditId": call.audit_id}
-            raise ReachError(problem.code, problem.message, retry_after=call.retry_after, detail=detail)
+            text = _ID_REUSED if problem.code == "idempotency_mismatch" else problem.message
+            raise ReachError(problem.code, text, retry_after=call.retry_after, detail=detail)
         return call
 
     async def _outcome(self, call: Call, wait: float) -> Call:

@@ -56,6 +56,7 @@ class Outcome:
         if not (whole and type(output) is dict and output.keys() in ({"task"}, {"message"})):
             self.artifacts = [] if output is None else [{"name": "output", "parts": a2a.parts_of(output)}]
             return
+        output = a2a.normalized(output)
         a2a.checked(output, a2a.Response, "The agent's answer")
         if "message" in output:
             self.message, self.is_message = output["message"], True
