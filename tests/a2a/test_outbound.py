@@ -97,7 +97,7 @@ def test_failure_rejection_and_too_much_output_are_failures(tenant, outside):
 
 
 def test_a_timeout_is_unknown_and_is_passed_on(tenant, outside):
-    tenant.define("sources", "far", type="a2a", url=outside.url, timeout=2)
+    tenant.define("sources", "far", type="a2a", url=outside.url, timeout=4)
     assert tenant.send("hang", abilities=["book"]).outcome == (504, "unknown", "timeout")
     until(lambda: outside.cancelled)
     assert tenant.send("hang", abilities=["book"]).code == "duplicate_call"
