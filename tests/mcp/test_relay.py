@@ -179,6 +179,15 @@ def test_the_whole_gateway_lists_each_source_s_resources_and_prompts_under_grant
     assert shelf.record(refused["data"]["agent-reach/audit-id"])["error"]["code"] == "forbidden"
 
 
+def test_listing_asks_nobody_for_approval(tenant, library):
+    exempt = {"prompts.list": {"approval": "none"}}
+    tenant.define("sources", "books", **library.source("new"), approval="required", tools=exempt)
+    client = Wire(tenant)
+    assert client.result("resources/list")["resources"] == [] and client.result("prompts/list")["prompts"]
+    assert not tenant.calls(status="awaiting_approval")
+    assert "approves" in client.error("resources/read", {"uri": "book://moby"})["message"]
+
+
 def test_including_some_tools_leaves_resources_and_prompts_out(tenant, library):
     tenant.define("sources", "books", **library.source("new"), include=["add", "prompts.*"])
     client = Wire(tenant, path="/mcp/books")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,8 @@ from agent_reach.adapters.mcp.lines import Lines, Overlong
 from agent_reach.adapters.mcp.wire import header_text, header_value
 from tests.harness.programs import free_port, until
 from tests.harness.server import UPSTREAM_KEY
+from tests.logins.provider import Provider
+from tests.logins.test_oauth import Browser, code_on, confirm
 from tests.mcp.parts import NEW, OLD, Library, Scripted, Wire, said
 
 AUTH = {"type": "bearer", "keyEnv": "UPSTREAM_KEY"}
@@ -193,6 +196,32 @@ def test_no_session_is_shared_between_tenants_or_users_and_no_key_goes_upstream(
         assert len(set(sessions)) == 3 and sessions[0] == sessions[3]
         assert not any("authorization" in seen.headers for seen in server.seen)
         other.admin("DELETE", "/sources/s")
+
+
+def test_each_user_s_own_token_reaches_the_server_and_an_unconnected_user_is_invited(tenant, server):
+    async def who(request):
+        return said(request.headers["Authorization"])
+
+    server.tool("who", who)
+    with Provider() as provider:
+        tenant.define("sources", "s", **server.source, auth=provider.personal | {"listing": AUTH})
+        assert server.requests("tools/list")[0].headers["authorization"] == f"Bearer {UPSTREAM_KEY}"
+        tokens = [tenant.session(user)["token"] for user in ("ada", "bo")]
+        for user, token in zip(("ada", "bo"), tokens, strict=True):
+            invitation = Wire(tenant, key=token).text("s.who")
+            link = re.search(r"connected: (\S+)", invitation)[1]
+            assert confirm(tenant, token, code_on(Browser(user).complete(link))) == 200
+        assert [Wire(tenant, key=token).text("s.who") for token in tokens * 2] == ["Bearer ***"] * 4
+    sent = [(seen.headers["authorization"], seen.headers.get("mcp-session-id")) for seen in server.requests()]
+    assert sent[:2] == sent[2:] and sent[0][0] != sent[1][0] and UPSTREAM_KEY not in str(sent)
+
+
+def test_a_call_that_waited_in_vain_for_a_handshake_is_known_not_to_have_run(tenant):
+    with Scripted(OLD) as server:
+        server.tool("order")
+        tenant.define("sources", "s", **server.source, timeout=2, retry={"attempts": 1})
+        server.handlers["/mcp"] = hang
+        assert tenant.execute("s.order").outcome == (504, "failed", "timeout")
 
 
 def test_simultaneous_first_calls_share_one_handshake(tenant):

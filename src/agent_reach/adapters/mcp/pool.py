@@ -114,6 +114,7 @@ class Pool:
                 declared = relay.capabilities
                 if self.transport.has_processes:  # A process would take a caller's folders for folders on this host.
                     declared = {name: value for name, value in declared.items() if name != "roots"}
+        began = time.monotonic()
         for way in ways:
             if way in self._unspoken:
                 continue
@@ -126,7 +127,15 @@ class Pool:
                 opening = self._open(key, way, {} if way == "modern" else declared, call)
                 self._opening[key] = self._background.spawn(opening, "connecting to an MCP server")
                 self._start_reaping()
-            opened = await asyncio.shield(self._opening[key])
+            opening_task = self._opening[key]
+            # Waiting ends before the call does, so that a request that never left is known not to have.
+            await asyncio.wait(
+                [opening_task], timeout=None if call is None else call.timeout * 0.9 - (time.monotonic() - began)
+            )
+            if not opening_task.done():
+                message = "The MCP server did not get ready in time. Nothing was sent."
+                raise ReachError("timeout", message, retryable=True, effect=Effect.NONE)
+            opened = opening_task.result()
             if isinstance(opened, Session):
                 return opened
             if isinstance(opened, ReachError):

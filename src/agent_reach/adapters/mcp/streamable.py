@@ -152,7 +152,7 @@ class Streamable(Session):
         status, body = response.status, await read_body(response, ENVELOPE_BYTES)
         answer = read_message(body)
         code = answer and answer.error_code
-        if status in _NOT_UNDERSTOOD and not self._started:
+        if not self._started and (status in _NOT_UNDERSTOOD or (status == 500 and self.modern)):
             raise NotSpoken((answer and answer.error) or f"HTTP {status}")
         if status in (400, 404):
             # In the modern era a tool's own error may have such a status, and then the request has been acted on.

@@ -39,7 +39,8 @@ class Offerings:
     async def list_all(self, rpc: Rpc) -> Json:
         method = rpc.message.method or ""
         self._space(rpc).directory.check_identity(rpc.who)
-        sources = self.granted(rpc, method)
+        # Clients list as they connect, and must not fill the reviewers' queue by that.
+        sources = [one for one in self.granted(rpc, method) if not self._needs_approval(rpc, one, method)]
         result: Json = {LISTS[method][0]: []}
         if sources and rpc.mount.source is not None:
             result = (await self._call(rpc, rpc.mount.source, method, rpc.params))[0]
@@ -90,6 +91,9 @@ class Offerings:
             for source in (sorted(space.connections) if rpc.mount.source is None else [rpc.mount.source])
             if (tool := offers(space, source, method)) and not space.directory.denial(rpc.who, space.targets[tool].gate)
         ]
+
+    def _needs_approval(self, rpc: Rpc, source: str, method: str) -> bool:
+        return self._space(rpc).targets[full_name(source, tool_name(method))].policy.approval == "required"
 
     async def _call(
         self, rpc: Rpc, source: str, method: str, params: Json, subscriber: Hear | None = None
