@@ -28,7 +28,8 @@ def test_10000_messages_survive_kills_of_the_server_and_its_agents(nodes):
 
 def test_the_checker_fails_when_redis_forgets():
     plan = Plan(200, nodes=1, agents=2, targets=MESSAGES, faults=("kill_redis",), takes=0.02)
-    assert "lost" in violations(FaultRun(replace(plan, sabotage="forgetful_redis")).run())
+    found = violations(FaultRun(replace(plan, patience=4, sabotage="forgetful_redis")).run())
+    assert any("not in the ledger" in case or "is still" in case for case in found["lost"])
 
 
 def test_the_checker_fails_when_a_side_effect_is_retried():

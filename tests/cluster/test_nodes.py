@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
+from redis import Redis as RedisClient
 
 from agent_reach import Agent, Client
 from tests.cluster.nodes import frozen, nodes, through, variables
@@ -103,6 +104,23 @@ def test_max_concurrent_holds_and_each_message_is_handed_over_once(views):
     assert {views[1].read(one.audit_id).meta["attempts"] for one in sent} == {1}
 
 
+def test_finished_work_leaves_nothing_in_redis(views, upstream):
+    a = views[0]
+    a.tool("order", upstream.url, "POST")
+    agent = ManualAgent(a)
+    settle(views)
+    for view in views:
+        assert view.execute("order").status == "succeeded"
+        view.send(1, abilities=["work"], wait=0)
+        agent.ack(*agent.collect(), output=2)
+    agent.unregister()
+    assert [call["status"] for call in a.calls()] == ["succeeded"] * 6
+    with RedisClient.from_url(a.server.environment["AGENT_REACH_REDIS_URL"]) as redis:
+        outbox = f"reach:{{{a.name}}}:outbox"
+        until(lambda: redis.keys(f"*{a.name}*") == [outbox.encode()])
+        assert redis.xlen(outbox) == 0
+
+
 def test_a_cancel_reaches_the_node_that_runs_the_call(views, upstream):
     views[0].tool("hold", upstream.url + "/hold")
     running = views[0].execute("hold", wait=0)
@@ -152,7 +170,7 @@ async def test_traffic_is_normal_within_15_seconds_of_a_kill(three, views, upstr
     a.tool("order", upstream.url + "/hold", "POST")
     with Relay(*(server.port for server in three)) as front:
         agent = Agent("a.b.c.v1", url=front.url, key=a.agent_key("a.b.c.v1", abilities=["work"]))
-        agent.ability("work", idempotent=True)(lambda payload: payload)
+        agent.ability("work")(lambda payload: payload)
         settle(views)
         async with agent, Client(b.url, key=a.key) as client:
             order, *reads = [a.execute(tool, wait=0) for tool in ("order", *["read"] * 7)]
@@ -161,7 +179,7 @@ async def test_traffic_is_normal_within_15_seconds_of_a_kill(three, views, upstr
             upstream.release()
             try:
                 async with asyncio.timeout(15):
-                    assert (await client.send(1, abilities=["work"], timeout=5)).output == 1
+                    assert (await client.send(1, abilities=["work"])).output == 1
                     assert (await client.call("read")).status == "succeeded"
                     assert {(await client.wait(one.audit_id)).status for one in reads} == {"succeeded"}
                     assert (await client.wait(order.audit_id)).status == "unknown"

@@ -1,5 +1,7 @@
 """Redis Cluster, Sentinel and TLS, each with real servers."""
 
+import os
+import shutil
 import subprocess
 
 import pytest
@@ -7,7 +9,7 @@ from redis import Redis as RedisClient
 
 from tests.cluster.nodes import kill, nodes, readiness, refusal, through, together, variables
 from tests.harness.agents import ManualAgent
-from tests.harness.programs import Redis, free_port, require, until
+from tests.harness.programs import Postgres, Redis, free_port, require, until
 from tests.harness.server import Server
 
 
@@ -22,6 +24,21 @@ def round_trip(sender, receiver, upstream):
     agent.ack(*agent.collect(), output=2)
     assert sender.read(sent.audit_id, wait=10).output == 2
     assert receiver.record(called.audit_id)["status"] == "succeeded"
+
+
+def move_slot(clients, tenant):
+    """To another primary. Half way, when its keys are in two places, the tenant's calls are refused."""
+    slot = clients[0].cluster("keyslot", f"{{{tenant.name}}}")
+    source, target, _ = sorted(clients, key=lambda client: -client.cluster("countkeysinslot", slot))
+    old, new = (client.execute_command("CLUSTER", "MYID") for client in (source, target))
+    target.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old)
+    source.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new)
+    keys = source.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 1000)
+    source.migrate("127.0.0.1", target.get_connection_kwargs()["port"], keys, 0, 5000)
+    assert tenant.execute("order").outcome == (503, "rejected", "unavailable")
+    for client in (target, source):
+        client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new)
+    until(lambda: tenant.execute("order").status == "succeeded")
 
 
 def test_a_redis_cluster_shards_by_tenant_and_outlives_a_primary(postgres, upstream):
@@ -40,6 +57,7 @@ def test_a_redis_cluster_shards_by_tenant_and_outlives_a_primary(postgres, upstr
                 tenant.define("agents", "a.b.late.v1", abilities=["later"])
                 waiting.append((tenant, tenant.send(1, abilities=["later"], wait=0)))
 
+            move_slot(clients, waiting[0][0])
             kill(primaries[1])
             until(lambda: "Redis" in (readiness(a) or ""))
             primaries[1].start()
@@ -51,14 +69,14 @@ def test_a_redis_cluster_shards_by_tenant_and_outlives_a_primary(postgres, upstr
 
 
 class Sentinel(Redis):
-    def __init__(self, primary):
-        super().__init__()
-        lines = [f"monitor main 127.0.0.1 {primary.port} 1", "down-after-milliseconds main 500", "auth-pass main pw"]
+    def __init__(self, primary_port, *options):
+        super().__init__(*options)
+        lines = [f"monitor main 127.0.0.1 {primary_port} 1", "down-after-milliseconds main 500", "auth-pass main pw"]
         (self.folder / "sentinel.conf").write_text("".join(f"sentinel {line}\n" for line in lines))
 
     def command(self):
         program = require("redis-server", "redis-server")
-        return [program, "sentinel.conf", "--sentinel", "--bind", "127.0.0.1", "--port", str(self.port)]
+        return [program, "sentinel.conf", "--sentinel", "--bind", "127.0.0.1", "--port", str(self.port), *self.options]
 
 
 def test_a_node_follows_a_sentinel_failover(postgres, upstream):
@@ -66,7 +84,7 @@ def test_a_node_follows_a_sentinel_failover(postgres, upstream):
     with Redis(*guarded) as primary, Redis(*guarded, "--replicaof", "127.0.0.1", str(primary.port)):
         client = RedisClient(port=primary.port, password="pw")
         until(lambda: client.info("replication").get("slave0", {}).get("state") == "online")
-        with Sentinel(primary) as sentinel, Redis() as absent:
+        with Sentinel(primary.port) as sentinel, Redis() as absent:
             absent.stop()
             url = f"redis+sentinel://:pw@127.0.0.1:{absent.port},127.0.0.1:{sentinel.port}/main/2"
             with Server(**variables(postgres.new_database(), url)) as server:
@@ -92,13 +110,25 @@ def certificate(tmp_path):
     return [str(path) for path in paths]
 
 
-def test_tls_works_and_checks_the_certificate(certificate, upstream, tmp_path):
-    (cert, key), port = certificate, free_port()
-    with Redis("--tls-port", str(port), "--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", cert):
-        url = f"rediss://127.0.0.1:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
-        assert "certificate verify failed" in refusal(
-            "serve", "--port", 0, "--data", tmp_path, AGENT_REACH_REDIS_URL=url
-        )
-        with Server(AGENT_REACH_REDIS_URL=f"{url}&ssl_ca_certs={cert}") as server:
-            tenant = server.tenant()
-            round_trip(tenant, tenant, upstream)
+def test_tls_works_through_sentinel_and_to_postgres_and_checks_the_certificate(certificate, upstream, tmp_path):
+    (cert, key), port, sentinel_port = certificate, free_port(), free_port()
+    tls = ("--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", cert, "--tls-replication", "yes")
+    postgres = Postgres()
+    for source, name in ((cert, "server.crt"), (key, "server.key")):
+        shutil.chown(shutil.copy(source, postgres.folder / "data" / name), postgres.user or os.geteuid())
+    (postgres.folder / "data" / "postgresql.auto.conf").write_text("ssl = on\n")
+    with (
+        postgres,
+        Redis("--requirepass", "pw", "--tls-port", str(port), *tls),
+        Sentinel(port, "--requirepass", "other", "--tls-port", str(sentinel_port), *tls),
+    ):
+        own = f"ssl_certfile={cert}&ssl_keyfile={key}"
+        direct = f"rediss://:pw@127.0.0.1:{port}?{own}"
+        said = refusal("serve", "--port", 0, "--data", tmp_path, AGENT_REACH_REDIS_URL=direct)
+        assert "certificate verify failed" in said
+        watched = f"rediss+sentinel://:pw@127.0.0.1:{sentinel_port}/main?sentinel_password=other&{own}"
+        database = f"{postgres.new_database()}?sslmode=verify-full&sslrootcert={cert}"
+        for url in (direct, watched):
+            with Server(**variables(database, f"{url}&ssl_ca_certs={cert}")) as server:
+                tenant = server.tenant()
+                round_trip(tenant, tenant, upstream)

@@ -47,6 +47,7 @@ class Plan:
     rounds: int = 1  # Each has every fault once.
     pauses: tuple = (0.5, 2, 4, 11)
     takes: float = 0.002
+    patience: float = 120  # Seconds after which a call with no final answer counts as lost.
     sabotage: str | None = None  # `forgetful_redis` or `careless_agents`, to show that the checker notices.
 
 

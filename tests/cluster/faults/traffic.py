@@ -8,7 +8,6 @@ from agent_reach import CallError, Client
 from tests.cluster.faults.checker import Told
 
 TOOLS = ("read", "order", "metered")
-_PATIENCE = 120
 _HELD_UP = 4  # For each sender.
 
 
@@ -48,7 +47,7 @@ class Traffic:
         if keyed:
             self.evidence.keyed.add(token)
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(self._plan.patience):
                 result = await self._submit(client, token, target, token if keyed else None, chance)
                 if result is not None and not result.finished:
                     self._note(token, await client.wait(result.audit_id))
