@@ -39,7 +39,7 @@ class Vault:
 
     def unseal(self, sealed: str, purpose: str) -> str:
         try:
-            data = base64.b64decode(sealed)
+            data = base64.b64decode(sealed, validate=True)
             return self._cipher.decrypt(data[:12], data[12:], purpose.encode()).decode()
         except (InvalidTag, ValueError):
             raise ReachError(
