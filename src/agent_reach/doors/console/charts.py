@@ -1,7 +1,6 @@
 """The geometry of the charts. Templates draw it as SVG, which needs no script and no inline style."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,8 @@ from agent_reach.catalog.snapshot import Space
 from agent_reach.catalog.targets import AbilityTarget
 from agent_reach.records.sums import Figures
 
-_ROW = 34
+_ROW, _WIDTH = 34, 1100
+Vertex = tuple[Any, ...]  # A kind, a tenant and a name.
 
 
 def ceiling(value: float) -> float:
@@ -30,33 +30,46 @@ def timeline(series: Mapping[int, Figures]) -> dict[str, Any]:
 
 
 def call_map(routes: Mapping[tuple[Any, ...], Figures], spaces: Mapping[str, Space]) -> dict[str, Any]:
-    """Apps, then agents by their distance from an app, then tools. An ability stands for the agent that offers it."""
-    edges: dict[tuple[Any, Any], Figures] = {}
-    for (tenant, caller, name), figures in routes.items():
-        space = spaces.get(tenant)
-        target = space.targets.get(name) if space else None
-        if space is None or target is None:
+    """A tree from each app. A tool is drawn in each column that needs it, so that no line runs behind another name."""
+    edges = _edges(routes, spaces)
+    columns: dict[Vertex, int] = {}
+    children: dict[Vertex, list[Vertex]] = {}
+    links, roots = [], []
+    for root, _ in sorted(edges, key=lambda edge: edge[0][0] != "app"):
+        if root in columns:
             continue
-        far: tuple[str, ...] = ("tool", tenant, name)
-        if isinstance(target, AbilityTarget):
-            far = ("agent", tenant, *target.offered) if len(target.offered) == 1 else ("ability", tenant, name)
-        near = ("agent" if caller in space.agents else "app", tenant, caller)
-        if near != far:
-            edges[near, far] = edges.get((near, far), Figures()) + figures
-    depth = {node: int(node[0] != "app") for edge in edges for node in edge}
-    for _ in range(2):
-        depth |= {far: max(depth[one] for one, other in edges if other == far) + 1 for _, far in edges}
-    last = max((min(level, 3) for node, level in depth.items() if node[0] != "tool"), default=0) + 1
-    levels = {node: last if node[0] == "tool" else min(level, 3) for node, level in depth.items()}
-    columns = sorted(set(levels.values()))
-    sizes, placed = Counter(levels.values()), Counter[int]()
-    height, width = _ROW * max(sizes.values(), default=1), min(230, 800 // max(len(columns), 1))
-    nodes = {}
-    for node, level in levels.items():
-        x = columns.index(level) * (1100 - width) / max(len(columns) - 1, 1)
-        y = (placed[level] + 0.5) * height / sizes[level]
-        placed[level] += 1
-        nodes[node] = {"kind": node[0], "tenant": node[1], "name": node[2], "x": round(x), "y": round(y)}
+        roots.append(root)
+        columns[root], queue = 0, [root]
+        for near in queue:
+            for (caller, far), figures in edges.items():
+                if caller == near:
+                    shown = far if far[0] == "agent" else (*far, columns[near])
+                    links.append((near, shown, figures))
+                    if shown not in columns:
+                        columns[shown] = columns[near] + 1
+                        children.setdefault(near, []).append(shown)
+                        queue.append(shown)
+
+    last = max(columns.values(), default=1)
+    width, nodes, rows = max(150, min(230, 860 // (last + 1))), {}, 0
+    pitch = max(width + 36, (_WIDTH - width) // last)
+
+    def place(vertex: Vertex) -> float:
+        nonlocal rows
+        below = [place(child) for child in children.get(vertex, ())]
+        rows += not below
+        y = (below[0] + below[-1]) / 2 if below else (rows - 0.5) * _ROW
+        nodes[vertex] = {
+            "kind": vertex[0],
+            "tenant": vertex[1],
+            "name": vertex[2],
+            "x": columns[vertex] * pitch,
+            "y": y,
+        }
+        return y
+
+    for root in roots:
+        place(root)
     busiest = max((one.calls for one in edges.values()), default=1)
     lines = [
         {
@@ -65,6 +78,23 @@ def call_map(routes: Mapping[tuple[Any, ...], Figures], spaces: Mapping[str, Spa
             "figures": one,
             "weight": round(1 + 4 * (one.calls / busiest) ** 0.5, 1),
         }
-        for (near, far), one in edges.items()
+        for near, far, one in links
     ]
-    return {"nodes": list(nodes.values()), "edges": lines, "height": height, "width": width}
+    size = {"height": rows * _ROW, "width": width, "extent": last * pitch + width}
+    return {"nodes": list(nodes.values()), "edges": lines, **size}
+
+
+def _edges(
+    routes: Mapping[tuple[Any, ...], Figures], spaces: Mapping[str, Space]
+) -> dict[tuple[Vertex, Vertex], Figures]:
+    """An ability stands for its agent, if only one offers it."""
+    edges: dict[tuple[Vertex, Vertex], Figures] = {}
+    for (tenant, caller, name), figures in routes.items():
+        if tenant not in spaces or (target := spaces[tenant].targets.get(name)) is None:
+            continue
+        near: Vertex = ("agent" if caller in spaces[tenant].agents else "app", tenant, caller)
+        far: Vertex = ("tool", tenant, name)
+        if isinstance(target, AbilityTarget):
+            far = ("agent", tenant, *target.offered) if len(target.offered) == 1 else ("ability", tenant, name)
+        edges[near, far] = edges.get((near, far), Figures()) + figures
+    return edges

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import re
 import time
 import zlib
 from pathlib import Path
@@ -18,6 +19,16 @@ from agent_reach import __version__
 from agent_reach.model.wire import encode
 
 _STATIC = Path(__file__).with_name("static")
+_REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")  # These would show an approver other text than is sent.
+
+
+class _Dumper(yaml.CSafeDumper):
+    """Quotes text such as 1e3, which is a number in YAML 1.2 and so would change when its form is saved."""
+
+
+_Dumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\.\d+|\d+\.?\d*)([eE][-+]?\d+)?\Z"), list("-+.0123456789")
+)
 
 
 def link(*steps: str, **query: Any) -> str:
@@ -40,11 +51,7 @@ async def render(template: str, status: int = 200, /, **values: Any) -> Response
 
 
 def as_yaml(value: Any) -> str:
-    return (
-        ""
-        if value is None
-        else yaml.dump(value, Dumper=yaml.CSafeDumper, allow_unicode=True, sort_keys=False, width=100)
-    )
+    return "" if value is None else yaml.dump(value, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=100)
 
 
 def _difference(before: Any, after: Any) -> list[tuple[str, str]]:
@@ -58,6 +65,7 @@ def _json(value: Any, most: int = 20_000) -> str:
     text = (msgspec.json.format(data, indent=2) if len(data) < 10 * most else data[: 4 * most + 4]).decode(
         errors="ignore"
     )
+    text = _REORDERING.sub(lambda found: ascii(found[0])[1:-1], text)
     return text if len(text) <= most else f"{text[:most]}\n… cut short; all of it is {len(data):,} bytes"
 
 

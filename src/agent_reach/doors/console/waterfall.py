@@ -11,7 +11,7 @@ _BEGINS = ("attempt", "handed_over")
 _WITHIN = ("adapter", "input_required", "late_answer")
 _SAID = {
     "attempt": "{target} is called",
-    "routed": "{target} is routed to {instance}",
+    "routed": "{target} is routed",
     "handed_over": "An agent starts on {target}",
     "waiting": "{target} waits: {reason}",
     "awaiting_approval": "{target} waits for approval",
