@@ -1,5 +1,6 @@
 """The entry point. Each module in `commands/` adds its own commands."""
 
+import io
 import pkgutil
 import sys
 from importlib import import_module
@@ -35,6 +36,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build()(prog_name="agent-reach")
     except ReachError as error:
