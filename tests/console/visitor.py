@@ -7,7 +7,19 @@ import httpx2
 from tests.harness.server import ADMIN_KEY
 
 PAGES = [
-    *("", "/calls", "/needs", "/insights", "/tools", "/sources", "/agents", "/abilities", "/market", "/changes"),
+    *(
+        "",
+        "/calls",
+        "/needs",
+        "/insights",
+        "/tools",
+        "/sources",
+        "/agents",
+        "/abilities",
+        "/models",
+        "/market",
+        "/changes",
+    ),
     *("/apps", "/users", "/sessions", "/secrets", "/tenants", "/admins", "/new/tools", "/new/sources", "/new/apps"),
 ]
 

@@ -30,7 +30,7 @@ def timeline(series: Mapping[int, Figures]) -> dict[str, Any]:
 
 
 def call_map(routes: Mapping[tuple[Any, ...], Figures], spaces: Mapping[str, Space]) -> dict[str, Any]:
-    """A tree from each app. A tool is drawn in each column that needs it, so that no line runs behind another name."""
+    """A tree from each app. A name is repeated in each column that needs it, so that no line runs behind another."""
     edges = _edges(routes, spaces)
     columns: dict[Vertex, int] = {}
     children: dict[Vertex, list[Vertex]] = {}
@@ -43,7 +43,8 @@ def call_map(routes: Mapping[tuple[Any, ...], Figures], spaces: Mapping[str, Spa
         for near in queue:
             for (caller, far), figures in edges.items():
                 if caller == near:
-                    shown = far if far[0] == "agent" else (*far, columns[near])
+                    fits = columns.get(far, columns[near] + 1) == columns[near] + 1
+                    shown = far if fits else (*far, columns[near])
                     links.append((near, shown, figures))
                     if shown not in columns:
                         columns[shown] = columns[near] + 1

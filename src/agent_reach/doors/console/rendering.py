@@ -26,7 +26,7 @@ class _Dumper(yaml.CSafeDumper):
     """Quotes text such as 1e3, which is a number in YAML 1.2 and so would change when its form is saved."""
 
 
-_Dumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\.\d+|\d+\.?\d*)([eE][-+]?\d+)?\Z"), list("-+.0123456789")
 )
 
