@@ -2,6 +2,7 @@
 
 import base64
 import re
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -11,10 +12,17 @@ import re2
 from agent_reach.model.errors import Problem, ReachError
 from agent_reach.model.policies import Mask
 from agent_reach.model.wire import encode
+from agent_reach.rules.patterns import width
 
 HIDDEN = "***"
 _DETAIL_CHARS = 1000
 _SHORT_SECRET = 8
+_SHORTEST_MATCH = len("a@b.cc")
+_UNSEARCHED = f"{HIDDEN} (too much to search)"
+_SEARCH_SECONDS = 2
+_SECONDS_PER_CHARACTER = 0.25e-6
+_MAX_SEARCH_STEPS = 400_000_000
+_MAX_REGEXES = 100
 
 # Every quantifier is bounded and every start is anchored, so that matching stays linear on any text.
 _PATTERNS = {
@@ -64,27 +72,95 @@ def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+class _Fields:
+    """Field paths as a tree, so that a key costs the same however many there are."""
+
+    def __init__(self) -> None:
+        self.below: dict[str, _Fields] = {}
+        self.ends = False
+
+    def add(self, path: tuple[str, ...]) -> None:
+        node = self
+        for step in path:
+            node = node.below.setdefault(step, _Fields())
+        node.ends = True
+
+
+class _Search:
+    """The patterns applied to one value. Once its time is up, whatever has not been searched is hidden whole."""
+
+    def __init__(self, patterns: list[tuple[re.Pattern[str], Any]], regexes: list[tuple[Any, int]]) -> None:
+        self._patterns, self._regexes = patterns, regexes
+        self._done: dict[str, str] = {}
+        self._ends = time.thread_time() + _SEARCH_SECONDS
+        self._work = 0
+        self.gave_up = False
+
+    def __call__(self, text: str) -> str:
+        if (masked := self._done.get(text)) is None:
+            masked = self._done[text] = self._masked(text)
+        return masked
+
+    def _masked(self, text: str) -> str:
+        self._ends += len(text) * _SECONDS_PER_CHARACTER
+        if not self._can_afford(len(text)):
+            return _UNSEARCHED
+        if len(text) >= _SHORTEST_MATCH:
+            for pattern, replacement in self._patterns:
+                text = pattern.sub(replacement, text)
+        for regex, steps in self._regexes:
+            # RE2 finds each match in linear time, but may read to the end of the text for every one.
+            self.gave_up |= steps * len(text) > _MAX_SEARCH_STEPS
+            if not self._can_afford(steps * len(text)):
+                return _UNSEARCHED
+            kept, position = [], 0
+            for match in regex.finditer(text):
+                if not self._can_afford(steps * len(text)):
+                    return _UNSEARCHED
+                start, end = match.span()
+                kept.append(text[position:start])
+                position = end
+            text = HIDDEN.join([*kept, text[position:]])
+        return text
+
+    def _can_afford(self, steps: int) -> bool:
+        self._work += steps + 200
+        if self._work > 50_000:  # Reading the clock is a system call.
+            self._work = 0
+            self.gave_up |= time.thread_time() > self._ends
+        return not self.gave_up
+
+
 class Masker:
     """A field path such as `owner.ssn` matches at any depth and passes through lists; `*` is any key."""
 
     def __init__(self, masks: Iterable[Mask]) -> None:
         masks = list(masks)
-        self._paths = frozenset(field_path(field) for mask in masks for field in mask.fields)
+        self._fields = _Fields()
+        for field in (field for mask in masks for field in mask.fields):
+            self._fields.add(field_path(field))
         named = {name for mask in masks for name in mask.patterns}
-        self._patterns: list[tuple[Any, Any]] = [
+        self._patterns: list[tuple[re.Pattern[str], Any]] = [
             (pattern, _hide_card if name == "card" else HIDDEN) for name, pattern in _PATTERNS.items() if name in named
         ]
-        self._patterns += [(_regex(regex), HIDDEN) for regex in sorted({r for mask in masks for r in mask.regexes})]
+        if any(len(mask.regexes) > _MAX_REGEXES for mask in masks):
+            raise ReachError("invalid_definition", f"mask.regexes: there may be at most {_MAX_REGEXES}")
+        self._regexes = [(_regex(one), width(one)) for one in sorted({r for mask in masks for r in mask.regexes})]
 
-    def mask(self, value: Any) -> Any:
-        if self._paths:
-            value = self._mask_fields(value, self._paths)
-        return _rewrite(value, self.mask_text) if self._patterns else value
+    def mask(self, value: Any, *, whole: bool = False) -> Any:
+        """With `whole`, a value that cannot be searched in time is an error, instead of being hidden in part."""
+        if self._fields.below:
+            value = self._mask_fields(value, ())
+        if not (self._patterns or self._regexes):
+            return value
+        masked = _rewrite(value, search := _Search(self._patterns, self._regexes))
+        if whole and search.gave_up:
+            message = "Masking the output would take too long. Ask for less, or have an admin simplify `mask.regexes`."
+            raise ReachError("output_too_large", message)
+        return masked
 
     def mask_text(self, text: str) -> str:
-        for pattern, replacement in self._patterns:
-            text = pattern.sub(replacement, text)
-        return text
+        return _Search(self._patterns, self._regexes)(text) if self._patterns or self._regexes else text
 
     def hidden_values(self, value: Any) -> list[str]:
         """The texts that field paths hide in a value, so that an echo of them in prose can be hidden too."""
@@ -101,18 +177,19 @@ class Masker:
                 for key in exact if isinstance(exact, dict) else range(len(exact)):
                     walk(exact[key], masked[key])
 
-        walk(value, self._mask_fields(value, self._paths))
+        walk(value, self._mask_fields(value, ()))
         return found[:100]
 
-    def _mask_fields(self, value: Any, paths: frozenset[tuple[str, ...]]) -> Any:
+    def _mask_fields(self, value: Any, begun: tuple[_Fields, ...]) -> Any:
         if isinstance(value, list):
-            return [self._mask_fields(item, paths) for item in value]
+            return [self._mask_fields(item, begun) for item in value]
         if not isinstance(value, dict):
             return value
-        masked = {}
+        masked, nodes = {}, (self._fields, *begun)
         for key, item in value.items():
-            rests = [path[1:] for path in paths if path[0] == key or path[0] == "*"]
-            masked[key] = HIDDEN if () in rests else self._mask_fields(item, self._paths.union(rests))
+            reached = {node.below[step] for node in nodes for step in (key, "*") if step in node.below}
+            hidden = reached and any(node.ends for node in reached)
+            masked[key] = HIDDEN if hidden else self._mask_fields(item, tuple(reached))
         return masked
 
 
