@@ -64,6 +64,14 @@ def test_a_held_call_can_be_denied_cancelled_or_left_to_expire(either, upstream)
     assert (upstream.seen, either.calls(needs="approval")) == ([], [])
 
 
+def test_held_calls_are_bounded(either, upstream):
+    either.server.admin("PUT", f"/tenants/{either.name}", {"max_awaiting_approval": 1})
+    either.tool("pay", upstream.url, "POST", approval="required")
+    held, refused = either.execute("pay"), either.execute("pay")
+    decide(either, held, "approve")
+    assert (held.http, refused.code, either.execute("pay").http) == (202, "queue_full", 202)
+
+
 def test_approval_does_not_outrank_a_grant_withdrawn_meanwhile(either, upstream):
     either.tool("pay", upstream.url, "POST", approval="required")
     held = either.execute("pay")

@@ -31,6 +31,7 @@ class Tenant(Shape):
     max_queued: PositiveInt = 1000
     reserved: NonNegativeInt = 0
     max_waiting_messages: PositiveInt = 200_000
+    max_awaiting_approval: PositiveInt = 10_000
     session_ttl: Seconds = 86400
     oidc: Oidc | None = None
 

@@ -168,7 +168,15 @@ class Pipeline:
         call = replace(
             job.call, status="awaiting_approval", reason="approval_required", needs="approval", events=events
         )
-        await self._jobs.commit(None, replace(job, call=call, deadline=deadline, due=deadline))
+        cap = self._catalog.snapshot.space(call.tenant).tenant.max_awaiting_approval
+        try:
+            await self._jobs.commit(None, replace(job, call=call, deadline=deadline, due=deadline), cap=cap)
+        except Conflict as conflict:
+            if conflict.full:
+                raise ReachError(
+                    "queue_full", f"{cap:,} calls are already awaiting approval.", retry_after=60
+                ) from None
+            raise
         return await self._jobs.await_outcome(call, self._wait_until(ticket, 0) if _waits_for_people(ticket) else 0)
 
     async def _first_outcome(self, ticket: Ticket, audit_id: str) -> Call:

@@ -19,7 +19,7 @@ def new_key(kind: str) -> str:
 
 def key_hash(key: str) -> str:
     # Keys are long, so a slow hash would add cost and no safety.
-    return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
+    return hashlib.blake2s(key.encode(errors="surrogateescape")).hexdigest()
 
 
 def key_id(hashed: str) -> str:

@@ -6,6 +6,7 @@ from agent_reach.rules.claims import claim_writes
 
 JOB = "call/"
 WAITING_COUNT = "count/waiting"
+HELD_COUNT = "count/held"
 
 
 def rank(job: Job) -> float:
@@ -25,12 +26,15 @@ def writes_for(before: Job | None, after: Job, value: str | None, now: float, ca
         if waits:
             writes.append(Put(key, value, expect, after.due, after.queue, rank(after)))
         else:
-            writes.append(Put(key, value, expect, after.due, after.queue, None, cap))
+            writes.append(Put(key, value, expect, after.due, after.queue, None, cap if after.queue else None))
     elif after.version:
         writes.append(Drop(key, after.version))
     if waits != waited:
         # One bound covers all of a tenant's waiting queues, however many routes its senders invent.
         writes.append(Count(WAITING_COUNT, 1, cap) if waits else Count(WAITING_COUNT, -1))
+    held = after.call.needs == "approval"
+    if held != (before is not None and before.call.needs == "approval"):
+        writes.append(Count(HELD_COUNT, 1, cap) if held else Count(HELD_COUNT, -1))
     if after.claims is not None and (before is None or not before.call.finished):
         # A twin that ends unknown must not keep a running call from being renewed or cancelled.
         starting = before is None or before.call.attempts != after.call.attempts

@@ -3,7 +3,6 @@
 import math
 import os
 import stat
-import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -38,7 +37,7 @@ class Plan:
 
     def attach(self, content: bytes) -> str:
         """A descriptor from which the process reads something that must not be on its command line."""
-        if sys.platform == "linux":
+        if hasattr(os, "memfd_create"):  # Portable builds of Python lack it, on Linux too.
             descriptor = os.memfd_create("sandbox")
         else:
             with tempfile.TemporaryFile() as file:
