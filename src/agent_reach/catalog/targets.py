@@ -64,7 +64,7 @@ class Target:
             )
         if scrubber.found_in(text):
             text = encode(output := scrubber.scrub(output))
-        return Raw(text if self.masker is None else encode(self.masker.mask(output)))
+        return Raw(text if self.masker is None else encode(self.masker.mask(output, whole=True)))
 
 
 class ToolTarget(Target):

@@ -20,6 +20,7 @@ from agent_reach.model.frames import Offer, Register
 from agent_reach.model.identity import Identity
 from agent_reach.model.wire import ANY, encode, freeze
 from agent_reach.model.writes import Drop, Put
+from agent_reach.rules.effort import MAX_PATTERN_SIZE
 from agent_reach.rules.matching import handler_for
 from agent_reach.rules.scoring import Figures
 
@@ -179,6 +180,7 @@ class Registry:
         space = self._catalog.snapshot.space(who.tenant)
         grants = space.agents[who.caller]
         offers: dict[tuple[str, str], Offer] = {}
+        pattern_size = 0
         for offer in frame.abilities:
             ability = space.ability(offer.name)
             if ability is None and offer.name in space.spellings:
@@ -190,7 +192,10 @@ class Registry:
                 raise ReachError(
                     "conflict", f"{ability.name}@{offer.version} is declared twice, perhaps under an alias."
                 )
-            handler_for(offer)
+            handler = handler_for(offer)
+            pattern_size += sum(schema.pattern_size for schema in (handler.input, handler.output) if schema)
+            if pattern_size > 2 * MAX_PATTERN_SIZE:  # They are compiled on the event loop.
+                raise ReachError("too_large", "The patterns in these abilities' schemas are too large in all.")
         declared = {(offer.name, offer.version): offer for offer in frame.abilities}
         for sibling in self.instances.get(who.tenant, {}).values():
             if sibling.agent == who.caller and sibling.key != key and not sibling.presence.away:

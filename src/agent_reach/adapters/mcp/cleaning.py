@@ -44,7 +44,7 @@ def _masked_text(text: str, masker: Masker, echoes: Scrubber) -> str:
     except msgspec.DecodeError:
         return echoes.scrub_text(text)
     freeze(value, "The output")
-    masked = echoes.scrub(masker.mask(value))
+    masked = echoes.scrub(masker.mask(value, whole=True))
     return text if masked == value else encode(masked).decode()
 
 
