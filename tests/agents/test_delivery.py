@@ -152,6 +152,13 @@ async def test_a_repeated_msg_id_gets_the_first_result(either):
     assert other.error.code == "idempotency_mismatch"
 
 
+def test_a_repeat_is_known_although_its_agent_has_registered_meanwhile(tenant):
+    key = tenant.agent_key("a.b.c.v1", abilities=["*"])
+    first = tenant.send(1, dest_agent="a.b.c.v1", msg_id="m1")
+    tenant.request("POST", "/v1/agents/register", {"abilities": [{"name": "work"}]}, key)
+    assert tenant.send(1, dest_agent="a.b.c.v1", msg_id="m1", wait=0).audit_id == first.audit_id
+
+
 def test_payloads_and_replies_are_validated(either):
     agent = ManualAgent(either, input_schema=NUMBER, output_schema=NUMBER)
     refused = either.send({"n": "one"}, abilities=["work"])

@@ -250,7 +250,8 @@ class Router:
         return line.wanted
 
     def _membership_changed(self, tenant: str) -> None:
-        self._line(tenant).pools = None
+        line = self._line(tenant)
+        line.pools = line.wanted = None
         self._serve_soon(tenant)
 
     def _moved(self, before: Job | None, job: Job) -> None:
@@ -270,7 +271,9 @@ class Router:
             instance.busy.discard(audit_id)
             if instance.freed is not None:
                 instance.freed.add(audit_id)
-            self._serve_soon(tenant)
+            line = self._line(tenant)
+            if line.routes and (line.wanted is None or instance in line.wanted):
+                self._serve_soon(tenant)
 
     def _arrived(self, tenant: str, queue: str, route: Route) -> None:
         line = self._line(tenant)

@@ -144,7 +144,10 @@ class Admission:
         key = request.idempotency_key
         claims = None
         if key is not None or not target.idempotent or policy.business_key:
-            via = route and (route.dest_agent, route.abilities[1:], route.constraints)
+            via = None
+            if route is not None:
+                asked = request.route or route
+                via = (asked.dest_agent, asked.abilities and route.abilities, asked.intent, asked.constraints)
             claims = claims_for(who, target.name, policy, ticket.arguments, key, idempotent=target.idempotent, via=via)
         masked = target.masker is not None
         return Job(

@@ -23,9 +23,9 @@ def digest(*parts: Any) -> str:
 def claims_for(
     who: Identity, target: str, policy: Policy, arguments: Any, key: str | None, *, idempotent: bool, via: Any = None
 ) -> Claims:
-    """`via` is whatever, beside its target, says where a message goes."""
+    """`via` is where a message was addressed, which unlike its target cannot change before it is repeated."""
     scope = (who.kind, who.caller, who.user_id)
-    fingerprint = digest(scope, target, via, _whole_numbers(arguments))
+    fingerprint = digest(scope, via or target, _whole_numbers(arguments))
     action = [_whole_numbers(_field(arguments, field_path(field))) for field in policy.business_key]
     identified = any(value is not None for value in action)
     return Claims(
