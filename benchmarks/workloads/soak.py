@@ -1,6 +1,7 @@
 """the soak: a mixed load with flapping upstreams and rude clients (15 minutes; SOAK_SECONDS sets another length)"""
 
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -32,7 +33,7 @@ ALLOWED = {"Server memory, MB": 15, "Children's memory, MB": 60, "Descriptors": 
 CODE = """
 import json, os, sys, time
 
-def work(mood=""):
+def work(mood, serial):
     if mood == "die":
         os._exit(1)
     time.sleep(60 if mood == "hang" else 0)
@@ -101,6 +102,7 @@ class Soak:
         self.random = random.Random(1)
         self.seen = Counter()
         self.hung = []
+        self.serials = itertools.count()
         file = server.folder / "tools.py"
         file.write_text(CODE)
         tenant = self.tenant = server.tenant(max_concurrent=30)
@@ -115,7 +117,8 @@ class Soak:
         self.bearer = {"Authorization": f"Bearer {tenant.key}"}
 
     def arguments(self):
-        return {"mood": self.random.choices(["calm", "die", "hang"], [96, 2, 2])[0]}
+        """Never the same twice: a repeat of a call that ended `unknown` would be refused before it got far."""
+        return {"mood": self.random.choices(["calm", "die", "hang"], [96, 2, 2])[0], "serial": next(self.serials)}
 
     async def post(self, kind, path, body, headers):
         async with self.http.post(path, json=body, headers=headers) as response:
