@@ -48,6 +48,7 @@ REFUSED = {
     "closed nests": (CLOSED, "nests more than 4 deep"),
     "a closed doubling": (doubling("allOf") | {"unevaluatedProperties": False}, "spans too many"),
     "huge patterns": ({"allOf": [{"pattern": rf"\p{{L}}{{150}}{n}"} for n in range(300)]}, "patterns are too large"),
+    "a long pattern": ({"pattern": "a" * 3_000_000}, "patterns are too long"),
     "very many parts": ({"anyOf": [{"const": n} for n in range(30_000)]}, "more than 20,000 subschemas"),
 }
 SLOW = {
@@ -59,6 +60,7 @@ SLOW = {
     "dynamic recursion": (either_way({"$dynamicRef": "#top"}) | {"$dynamicAnchor": "top"}, deep(1)),
     "numbers with one hash": ({"uniqueItems": True}, [2**90 + n for n in range(50_000)]),
     "a billion errors": ({"items": {"required": list(map(str, range(1000)))}}, [{}] * 1_000_000),
+    "huge fractions": ({"items": {"multipleOf": 1e-300}}, [1e300] * 500_000),
     "a long enum": ({"items": {"enum": [[n] for n in range(10_000)]}}, [[9999]] * 500_000),
     "many texts that backtrack": ({"items": {"pattern": "^(?:(a|a)*(?=b)c|a*)$"}}, ["a" * 14] * 200_000),
     "a look ahead from each place": ({"pattern": "(?=.*x)a"}, "a" * 2_000_000),

@@ -38,6 +38,8 @@ class Effort:
             if part.unevaluated:
                 part.cost *= outline.ways_through(part)
         patterns = [pattern for part in parts for pattern in part.patterns]
+        if sum(map(len, set(patterns))) > MAX_PATTERN_SIZE:
+            raise outline.refusal("its patterns are too long")
         # A Unicode class compiles to some tens of times the size of any other.
         self.pattern_size = sum(_measure(one)[0] * (50 if "\\p" in one.lower() else 1) for one in set(patterns))
         if self.pattern_size > MAX_PATTERN_SIZE:

@@ -25,6 +25,8 @@ class Part:
         self.cost = 1 + sum(len(one) for one in listed if isinstance(one, list | dict))
         if isinstance(choices := schema.get("enum"), list):
             self.cost += len(choices) // 8 if all(type(one) is str for one in choices) else len(encode(choices))
+        if type(schema.get("multipleOf")) is float:
+            self.cost += 1000  # It is worked out in exact fractions, which can have hundreds of digits.
         self.unique = schema.get("uniqueItems") is True
         self.unevaluated = "unevaluatedProperties" in schema or "unevaluatedItems" in schema
         self.patterns = [schema["pattern"]] if isinstance(schema.get("pattern"), str) else []
