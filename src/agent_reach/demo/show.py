@@ -105,7 +105,7 @@ def _how_to_connect(url: str, key: str, admin_key: str, stay: bool) -> str:
             -d '{{"tool": "docs.search", "arguments": {{"query": "revenue"}}}}'
   MCP     {url}/mcp, with the same header
   Python  from agent_reach import SyncClient; SyncClient().call("docs.search", {{"query": "revenue"}}).output
-  Admin   export AGENT_REACH_ADMIN_KEY={admin_key}
+  Console {url}/console, with the key in: export AGENT_REACH_ADMIN_KEY={admin_key}
 """
 
 

@@ -95,7 +95,7 @@ def lease_lapsed(job: Job, now: float, backoff: Sequence[float], random: Random)
 
 
 def out_of_time(job: Job, now: float) -> Job:
-    message = f"The message's time to live ran out after {now - job.call.started_at:.0f} s."
+    message = f"The message's time to live ran out after {round(now - job.call.started_at, 1):g} s."
     if job.call.status == "running" and not job.idempotent:
         return _still_held(job, failed(job, now, Problem("timeout", message), Effect.UNKNOWN), now)
     problem = Problem("expired", message + " It is kept as a dead letter.", True)
