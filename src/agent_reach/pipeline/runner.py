@@ -1,35 +1,30 @@
 """Running an admitted tool call: a slot, the intent on record, attempts, and the outcome on record."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from random import Random
 from typing import Any
 
-from msgspec import Raw
 from msgspec.structs import replace
 
-from agent_reach.adapters.contract import Invocation
 from agent_reach.background import Background
 from agent_reach.catalog.catalog import Catalog
 from agent_reach.live.jobs import Clock, Jobs
 from agent_reach.live.store import Conflict
-from agent_reach.model.calls import Call, Event
+from agent_reach.model.calls import Call
 from agent_reach.model.errors import Effect, Problem, ReachError
 from agent_reach.model.jobs import Job
 from agent_reach.model.policies import Mask
 from agent_reach.model.wire import ANY
+from agent_reach.pipeline.attempt import attempt
 from agent_reach.pipeline.executions import Execution, Executions
 from agent_reach.pipeline.limits import budget_exhausted
 from agent_reach.pipeline.slots import Slots
 from agent_reach.pipeline.upstreams import Upstreams
 from agent_reach.rules import lifecycle
-from agent_reach.rules.claims import upstream_key
-from agent_reach.rules.masking import Scrubber, clean_problem
 from agent_reach.rules.retries import retry_delay
 from agent_reach.rules.transitions import JOB
-
-log = logging.getLogger(__name__)
 
 RENEW_EVERY = 3  # Seconds. A job that its node stops renewing is taken over.
 _OUT_OF_ORDER = ("circuit_open", "upstream_error", "timeout")
@@ -134,100 +129,62 @@ class Runner:
         space.directory.check_grant(who, space.targets[name].gate)
 
     async def _attempts(self, execution: Execution, upstream: str) -> Job:
-        tool, job, now = execution.target.policy, execution.job, self._clock()
-        until = own_limit = now + tool.timeout
+        job, now = execution.job, self._clock()
+        until = own_limit = now + execution.target.policy.timeout
         if job.deadline < until and job.who.lineage is not None:
             until = job.deadline
         if not job.detached and job.call.budget_until is not None and job.call.budget_until < until:
             until = job.call.budget_until
         while True:
-            call = job.call
-            events = (*call.events, Event(now, "attempt"))
-            started = replace(call, status="running", reason=None, attempts=call.attempts + 1, events=events)
+            started = lifecycle.attempted(job, now)
             if not job.idempotent or execution.stored is not None:
-                await self._store(execution, replace(job, call=started))  # No record, no side effect.
+                await self._store(execution, started)  # No record, no side effect.
             else:
-                execution.job = replace(job, call=started)
+                execution.job = started
             if execution.stop is not None:
                 return lifecycle.cancelled(execution.job, self._clock(), execution.stop, started=False)
             try:
-                output = await self._attempt(execution, until - now, cut_short=until < own_limit)
-                self._upstreams.observe(call.tenant, upstream, None)
-                return lifecycle.ended(execution.job, self._clock(), "succeeded", output=output)
-            except ReachError as raised:
-                error = raised
-            job, now = execution.job, self._clock()
-            execution.sent |= error.effect is not Effect.NONE
-            if execution.stop is not None and error.effect is not Effect.ANSWERED:
-                return lifecycle.cancelled(job, now, execution.stop, started=error.effect is Effect.UNKNOWN)
-            if error.effect is Effect.NONE and error.code in _BEFORE_SENDING:
-                return lifecycle.ended(job, now, "rejected", error=error.problem)
-            attempts, left = job.call.attempts, until - now
-            delay = retry_delay(
-                error, tool.retry, idempotent=job.idempotent, attempts=attempts, time_left=left, random=self._random
-            )
-            if delay is None or not await self._upstreams.may_retry(
-                call.tenant, upstream, f"{call.audit_id}/{attempts}"
-            ):
+                output = await attempt(
+                    self.executions, execution, until - now, self._clock, cut_short=until < own_limit
+                )
+            except ReachError as error:
                 if (
-                    error.code != "timeout" or until >= own_limit
-                ):  # A caller's short budget says nothing of the upstream.
-                    self._upstreams.observe(call.tenant, upstream, error)
-                final = lifecycle.failed(job, now, error.problem, error.effect, error.retry_after)
-                return final if error.output is None else replace(final, call=replace(final.call, output=error.output))
-            execution.job = job = lifecycle.note(job, now, "retry_backoff", why=error.message, delay=round(delay, 3))
-            try:
-                await self.executions.within(execution, delay + 1, asyncio.sleep(delay))
-            except TimeoutError:
-                if execution.stop is not None:
-                    return lifecycle.cancelled(job, self._clock(), execution.stop, started=False)
+                    final := await self._after_failure(execution, upstream, error, until, until < own_limit)
+                ) is not None:
+                    return final
+            else:
+                self._upstreams.observe(job.call.tenant, upstream, None)
+                return lifecycle.ended(execution.job, self._clock(), "succeeded", output=output)
             await self._check_again(execution)
             job, now = execution.job, self._clock()
 
-    async def _attempt(self, execution: Execution, seconds: float, *, cut_short: bool) -> Raw:
-        """One request to the upstream. Whatever comes back, output or error, has been cleaned."""
-        job, target, request = execution.job, execution.target, execution.request
-        call = Invocation(
-            execution.arguments,
-            job.who,
-            job.call.audit_id,
-            job.call.trace_id,
-            target.scrubber,
-            seconds,
-            upstream_key(job),
+    async def _after_failure(
+        self, execution: Execution, upstream: str, error: ReachError, until: float, cut_short: bool
+    ) -> Job | None:
+        """The call's final state, or None once it is time for another attempt."""
+        job, call, now = execution.job, execution.job.call, self._clock()
+        execution.sent |= error.effect is not Effect.NONE
+        if execution.stop is not None and error.effect is not Effect.ANSWERED:
+            return lifecycle.cancelled(job, now, execution.stop, started=error.effect is Effect.UNKNOWN)
+        if error.effect is Effect.NONE and error.code in _BEFORE_SENDING:
+            return lifecycle.ended(job, now, "rejected", error=error.problem)
+
+        retry, this_one = execution.target.policy.retry, f"{call.audit_id}/{call.attempts}"
+        delay = retry_delay(
+            error, retry, idempotent=job.idempotent, attempts=call.attempts, time_left=until - now, random=self._random
         )
-        if request is not None:
-            call.headers, call.relay = request.headers, request.relay
-        call.masker = target.masker
-        try:
-            output = await self.executions.within(execution, seconds, target.executor.run(call))
-            if call.interim:
-                execution.job = lifecycle.note(replace(execution.job, interim=True), self._clock(), "input_required")
-            return target.present(output, None if call.interim else target.output, _scrubber(call))
-        except ReachError as raised:
-            error = raised
-        except TimeoutError:
-            limit = (
-                "the time left for this turn or message" if cut_short else f"its timeout of {target.policy.timeout:g} s"
-            )
-            error = ReachError(
-                "timeout", f"{target.name} gave no answer within {limit}.", retryable=True, effect=Effect.UNKNOWN
-            )
-        except Exception:
-            log.exception("The adapter of %s failed", target.name, extra={"audit_id": call.audit_id})
-            error = ReachError(
-                "internal", f"The adapter of {target.name} failed; the server's log says how.", effect=Effect.UNKNOWN
-            )
-        finally:
-            if call.notes:
-                execution.job = lifecycle.note(execution.job, self._clock(), "adapter", **call.notes)
-        error.message, error.detail = (
-            clean_problem(error, _scrubber(call), target.masker, execution.arguments).message,
-            None,
-        )
-        if error.output is not None:
-            error.output = target.present(error.output, None, _scrubber(call))
-        raise error
+        if delay is None or not await self._upstreams.may_retry(call.tenant, upstream, this_one):
+            if not (cut_short and error.code == "timeout"):  # A caller's short budget says nothing of the upstream.
+                self._upstreams.observe(call.tenant, upstream, error)
+            final = lifecycle.failed(job, now, error.problem, error.effect, error.retry_after)
+            return final if error.output is None else replace(final, call=replace(final.call, output=error.output))
+
+        execution.job = lifecycle.note(job, now, "retry_backoff", why=error.message, delay=round(delay, 3))
+        with suppress(TimeoutError):
+            await self.executions.within(execution, delay + 1, asyncio.sleep(delay))
+        if execution.stop is not None:
+            return lifecycle.cancelled(execution.job, self._clock(), execution.stop, started=False)
+        return None
 
     def _refused(self, execution: Execution, error: ReachError | Conflict) -> Job:
         if isinstance(error, Conflict):
@@ -317,7 +274,3 @@ class _TakenOver(Exception):
 
     def __init__(self, call: Call) -> None:
         self.call = call
-
-
-def _scrubber(call: Invocation) -> Scrubber:
-    return Scrubber([*call.scrubber.secrets, *call.secrets]) if call.secrets else call.scrubber

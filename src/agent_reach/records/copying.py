@@ -39,8 +39,14 @@ async def copy(source: Database, target: Database, table: Table) -> int:
 
 
 async def finish(source: Database, target: Database) -> None:
-    await copy(source, target, state)
-    await target.write(lambda connection: connection.execute(delete(state).where(state.c.name == INCOMPLETE)))
+    """In one transaction: the mark of what has been summed must not arrive while the copy can still be resumed."""
+    rows = await source.read(partial(_rows, query=select(state)))
+
+    def work(connection: Connection) -> None:
+        Bulk.upsert(state).run(connection, rows)
+        connection.execute(delete(state).where(state.c.name == INCOMPLETE))
+
+    await target.write(work)
 
 
 async def pages(database: Database, table: Table) -> AsyncIterator[Sequence[Any]]:

@@ -35,7 +35,9 @@ MEASURES = {
     "retried": f"CASE WHEN {_ENDED} AND attempts > 1 THEN sign ELSE 0 END",
     "micros": f"CASE WHEN {_ENDED} THEN sign * CAST(round(coalesce(duration_ms, 0) * 1000) AS BIGINT) ELSE 0 END",
 }
-_ROW = "audit_id, tenant, caller, target, status, coalesce(error_code, '') AS error_code, attempts, duration_ms"
+# Callers can invent names without end, so those that name nothing share one label.
+_TARGET = "CASE WHEN status = 'rejected' AND error_code = 'not_found' THEN '(not found)' ELSE target END AS target"
+_ROW = f"audit_id, tenant, caller, {_TARGET}, status, coalesce(error_code, '') AS error_code, attempts, duration_ms"
 # SQLite cannot read hexadecimal, so there the microseconds in an audit id are added up digit by digit.
 _DIGITS = " + ".join(f"instr('123456789abcdef', substr(audit_id, {13 - n}, 1)) * {16**n}" for n in range(13))
 _SECOND = {

@@ -30,6 +30,12 @@ def note(job: Job, now: float, kind: str, **detail: Any) -> Job:
     return replace(job, call=replace(job.call, events=noted(job.call, now, kind, **detail)))
 
 
+def attempted(job: Job, now: float) -> Job:
+    call = job.call
+    events = (*call.events, Event(now, "attempt"))
+    return replace(job, call=replace(call, status="running", reason=None, attempts=call.attempts + 1, events=events))
+
+
 def ended(
     job: Job,
     now: float,
