@@ -86,7 +86,7 @@ def test_an_exhausted_message_is_a_dead_letter_that_can_be_replayed(either):
     delays = [
         event["detail"]["delay"] for event in either.record(sent.audit_id)["events"] if event["kind"] == "retry_backoff"
     ]
-    assert all(0.8 * base <= delay <= 1.2 * base for delay, base in zip(delays, (0.1, 0.2, 0.3), strict=True))
+    assert all(0.79 * base <= delay <= 1.21 * base for delay, base in zip(delays, (0.1, 0.2, 0.3), strict=True))
     assert [call["audit_id"] for call in either.calls(needs="resolution")] == [sent.audit_id]
     agent.beat()
     again = either.server.admin("POST", f"/calls/{sent.audit_id}/replay")

@@ -95,6 +95,7 @@ def test_a_dry_run_shows_the_difference_and_changes_nothing(tenant, tmp_path):
         ("apps: []\napps: []", "line 2, column 1: the key 'apps' appears twice"),
         ("apps:\n\t- name: a", "Indent with spaces"),
         pytest.param("[" * 100_000, "nesting", id="deep"),
+        ("a: &a [*a]", "no anchor &a is complete by here"),
         ("- a\n- b", "this should be a mapping"),
     ],
 )
@@ -109,7 +110,7 @@ def test_documents_built_to_exhaust_the_server_are_refused(embedded_server):
     bomb = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
         f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9)
     )
-    for text in (bomb, "[" * 200 + "]" * 200, "a: &a [*a]"):
+    for text in (bomb, "[" * 200 + "]" * 200):
         assert embedded_server.admin("POST", "/apply", text.encode(), expect=413)["error"]["code"] == "too_large"
 
 

@@ -164,3 +164,20 @@ def test_a_dry_run_shows_the_request_without_secrets_and_sends_nothing(tenant, u
     assert (shown["method"], shown["url"], shown["body"]) == ("POST", f"{upstream.url}/items/a%20b", '{"n":1}')
     assert shown["headers"]["Authorization"] == "Bearer ***"
     assert (upstream.seen, tenant.calls()) == ([], [])
+
+
+@pytest.mark.parametrize("status", [200, 400])
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [
+        ("application/json", '{"ssn": "hidden-value", "score": NaN}'),
+        ("application/json", '{"ssn": "hidden-value", "cut": "\\ud83d"}'),
+        ("application/x-ndjson", '{"ssn": "hidden-value"}\n{"ssn": "hidden-value"}\n'),
+        ("text/html", '\n{"ssn": "hidden-value"}'),
+    ],
+)
+def test_a_masked_field_stays_hidden_in_json_that_cannot_be_parsed(tenant, upstream, status, content_type, body):
+    tenant.tool("person", upstream.answer("/p", Reply(status, text=body, content_type=content_type)), mask=MASK)
+    answer = tenant.execute("person")
+    assert "***" in answer.response.text
+    assert "hidden-value" not in answer.response.text + json.dumps(tenant.record(answer.audit_id))

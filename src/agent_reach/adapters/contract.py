@@ -40,6 +40,10 @@ class Invocation(Struct):
     secrets: list[str] = field(default_factory=list)  # Add credentials obtained on the way, to have them scrubbed.
     notes: dict[str, Any] = field(default_factory=dict)  # Add what the ledger should say about this attempt.
 
+    def whole_scrubber(self) -> Scrubber:
+        """The tool's scrubber, with the credentials obtained so far."""
+        return Scrubber([*self.scrubber.secrets, *self.secrets]) if self.secrets else self.scrubber
+
 
 class Executor(ABC):
     """Runs one version of one tool."""

@@ -11,7 +11,7 @@ from agent_reach.model.errors import Effect, ReachError
 from agent_reach.pipeline.executions import Execution, Executions
 from agent_reach.rules import lifecycle
 from agent_reach.rules.claims import upstream_key
-from agent_reach.rules.masking import Scrubber, clean_problem
+from agent_reach.rules.masking import clean_problem
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def attempt(
         output = await executions.within(execution, seconds, target.executor.run(call))
         if call.interim:
             execution.job = lifecycle.note(replace(execution.job, interim=True), clock(), "input_required")
-        return target.present(output, None if call.interim else target.output, _scrubber(call))
+        return target.present(output, None if call.interim else target.output, call.whole_scrubber())
     except ReachError as raised:
         error = raised
     except TimeoutError:
@@ -44,12 +44,8 @@ async def attempt(
     finally:
         if call.notes:
             execution.job = lifecycle.note(execution.job, clock(), "adapter", **call.notes)
-    error.message = clean_problem(error, _scrubber(call), target.masker, execution.arguments).message
+    error.message = clean_problem(error, call.whole_scrubber(), target.masker, execution.arguments).message
     error.detail = None
     if error.output is not None:
-        error.output = target.present(error.output, None, _scrubber(call))
+        error.output = target.present(error.output, None, call.whole_scrubber())
     raise error
-
-
-def _scrubber(call: Invocation) -> Scrubber:
-    return Scrubber([*call.scrubber.secrets, *call.secrets]) if call.secrets else call.scrubber

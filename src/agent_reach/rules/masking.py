@@ -137,8 +137,9 @@ class Masker:
     def __init__(self, masks: Iterable[Mask]) -> None:
         masks = list(masks)
         self._fields = _Fields()
-        for field in (field for mask in masks for field in mask.fields):
-            self._fields.add(field_path(field))
+        self._paths = [field_path(field) for mask in masks for field in mask.fields]
+        for path in self._paths:
+            self._fields.add(path)
         named = {name for mask in masks for name in mask.patterns}
         self._patterns: list[tuple[re.Pattern[str], Any]] = [
             (pattern, _hide_card if name == "card" else HIDDEN) for name, pattern in _PATTERNS.items() if name in named
@@ -149,7 +150,10 @@ class Masker:
 
     def mask(self, value: Any, *, whole: bool = False) -> Any:
         """With `whole`, a value that cannot be searched in time is an error, instead of being hidden in part."""
-        if self._fields.below:
+        if self._paths:
+            # JSON that could not be parsed, such as JSON Lines or one holding NaN, has no field to hide by itself.
+            if isinstance(value, str) and any(_names_fields(value, path) for path in self._paths):
+                return HIDDEN
             value = self._mask_fields(value, ())
         if not (self._patterns or self._regexes):
             return value
@@ -191,6 +195,12 @@ class Masker:
             hidden = reached and any(node.ends for node in reached)
             masked[key] = HIDDEN if hidden else self._mask_fields(item, tuple(reached))
         return masked
+
+
+def _names_fields(text: str, path: tuple[str, ...]) -> bool:
+    """Whether a text has every key of a path, written as in JSON, and not already hidden."""
+    keys = ['"' if key == "*" else re.escape(f'"{key}"') for key in path]
+    return all(re.search(rf'{key}\s*+:\s*+(?!"{re.escape(HIDDEN)}")', text) for key in keys)
 
 
 def field_path(field: str) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from agent_reach.rules.masking import Masker, Scrubber
 def cleaned(params: Json, call: Invocation) -> Json:
     """For what goes through the relay, and so past the pipeline."""
     freeze(params, "The server's message")
-    scrubbed: Json = _scrubber(call).scrub(params)
+    scrubbed: Json = call.whole_scrubber().scrub(params)
     return scrubbed if call.masker is None else call.masker.mask(scrubbed)
 
 
@@ -29,7 +29,9 @@ def clean_contents(result: Json, call: Invocation) -> None:
     for block in blocks:
         if type(block.get("blob")) is str:
             with suppress(ValueError):
-                block["blob"] = base64.b64encode(_scrubber(call).scrub_bytes(base64.b64decode(block["blob"]))).decode()
+                block["blob"] = base64.b64encode(
+                    call.whole_scrubber().scrub_bytes(base64.b64decode(block["blob"]))
+                ).decode()
     if call.masker is not None:
         freeze(result, "The output")
         echoes = Scrubber(call.masker.hidden_values([result.get("structuredContent"), call.arguments]))
@@ -42,7 +44,7 @@ def _masked_text(text: str, masker: Masker, echoes: Scrubber) -> str:
     try:
         value = ANY.decode(text)
     except msgspec.DecodeError:
-        return echoes.scrub_text(text)
+        return echoes.scrub_text(masker.mask(text, whole=True))
     freeze(value, "The output")
     masked = echoes.scrub(masker.mask(value, whole=True))
     return text if masked == value else encode(masked).decode()
@@ -50,7 +52,3 @@ def _masked_text(text: str, masker: Masker, echoes: Scrubber) -> str:
 
 def _objects(value: Any) -> list[Json]:
     return [item for item in value if type(item) is dict] if type(value) is list else []
-
-
-def _scrubber(call: Invocation) -> Scrubber:
-    return Scrubber([*call.scrubber.secrets, *call.secrets]) if call.secrets else call.scrubber
