@@ -86,9 +86,9 @@ def agent_reach(*, agents=2, redis=False, database=None, **shape):
 
 
 @contextmanager
-def taskiq(**shape):
-    # Syncing once a second is its fastest durable set-up. Agent-Reach syncs every commit.
-    with Redis("--appendfsync", "everysec") as redis, system("taskiq", redis.url, [redis], **shape) as running:
+def taskiq(sync="everysec", **shape):
+    """Syncing once a second is its fastest set-up, and may lose that second. Agent-Reach syncs every commit."""
+    with Redis("--appendfsync", sync) as redis, system("taskiq", redis.url, [redis], **shape) as running:
         yield running
 
 

@@ -18,7 +18,7 @@ from tests.harness.programs import Program, require
 from tests.harness.server import clean_environment
 
 ROOT = Path(__file__).parents[1]
-SECONDS = int(os.environ.get("BENCH_SECONDS", 3))
+SECONDS = int(os.environ.get("BENCH_SECONDS", 2))
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
 GATEWAY_CORE = ("taskset", "-c", "0")
 OTHER_CORE = ("taskset", "-c", "1")

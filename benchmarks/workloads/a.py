@@ -17,7 +17,6 @@ def run():
             stack.enter_context(server)
             starts[name] = time.monotonic() - began
         peer, ours = servers.values()
-        ours.admin("GET", "/tools")  # So that the memory figure includes the admin API.
         city = {"city": "Hangzhou"}
         call = {"name": "weather_0", "arguments": city}
         contenders = {
@@ -42,7 +41,7 @@ def run():
                 for name, one in busy.items()
             ],
         )
-        table(
-            ["Gateway", "RSS MB after the load", "First start s"],
-            [[name, rss_mb(servers[name]), starts[name]] for name in servers],
-        )
+        rows = [[name, rss_mb(server), starts[name]] for name, server in servers.items()]
+        ours.admin("GET", "/tools")
+        rows.append(["Agent-Reach, once its admin API has been used", rss_mb(ours), ""])
+        table(["Gateway", "RSS MB after the load", "First start s"], rows)

@@ -12,6 +12,7 @@ def run():
         wanted = {
             "NATS JetStream, a bare broker": nats(),
             "taskiq on Redis Streams": taskiq(),
+            "taskiq, syncing every write": taskiq("always"),
             "Agent-Reach, embedded": agent_reach(),
             "Agent-Reach, embedded, not idempotent": agent_reach(BENCH_ABILITY="echo_once"),
             "Agent-Reach, embedded, 64 callers and 50 agents": agent_reach(agents=50, callers=64, capacity=8),

@@ -241,7 +241,7 @@ async def test_a_failure_says_why_and_an_unknown_outcome_says_so(tenant):
     assert "Sold out." in a2a.text_of(failed["status"]["message"]["parts"])
 
     # Sent over REST for its short lease. The same id over A2A is the same message.
-    sent = tenant.send("y", dest_agent=AGENT, msg_id="m", timeout=2, wait=0)
+    sent = tenant.send("y", dest_agent=AGENT, abilities=["work"], msg_id="m", timeout=2, wait=0)
     agent.collect()
     tenant.read(sent.audit_id, 60)
     lost = await raw.send("y", messageId="m")

@@ -100,6 +100,7 @@ class _Connection:
         self._unsent_bytes = 0
         self._ready = asyncio.Event()
         self._closing = False
+        self._loop = asyncio.get_running_loop()
 
     def push(self, frame: Frame) -> None:
         if not self._closing:
@@ -156,7 +157,7 @@ class _Connection:
                     )
                     self.push(Answer(frame.id, Reply.refusal(error.problem)))
                 else:
-                    self.asks.add(asyncio.create_task(self._answer(frame)))
+                    self.asks.add(self._loop.create_task(self._answer(frame)))
                     if (asked := asked + 1) % _ASKS_PER_TURN == 0:
                         await asyncio.sleep(0)
             elif type(frame) is Ack:
@@ -197,7 +198,7 @@ class _Connection:
         except Exception as error:
             reply = Reply.refusal(_as_refusal(error).problem)
         self.push(Answer(ask.id, reply))
-        self.asks.discard(asyncio.current_task())
+        self.asks.discard(asyncio.current_task(self._loop))
 
     async def _call(self, ask: Ask) -> Call:
         node = self._node

@@ -47,6 +47,7 @@ class Jobs:
         # Running jobs as this node last wrote them. If one is out of date, its next write finds out.
         self._running: dict[str, Job] = {}
         self._impatient = False
+        self._loop = asyncio.get_running_loop()  # Asking for it each time is a system call.
         live.listen("finished", self._finished_elsewhere)
 
     async def open(self) -> None:
@@ -71,7 +72,7 @@ class Jobs:
         if before is None or before.call is not call:
             shown = call if after.sampled else for_ledger(call, after.sampled, self._rules().audit.sampling)
             entry = (after.version + 1, shown)
-        future: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[Job] = self._loop.create_future()
 
         def done(error: Exception | None) -> None:
             if error is None:
@@ -121,7 +122,7 @@ class Jobs:
 
     def watch(self, audit_id: str) -> Watch:
         """Start listening for a call's end, before doing what may end it. Pass the result to `outcome`."""
-        watch: Watch = asyncio.get_running_loop().create_future()
+        watch: Watch = self._loop.create_future()
         self._watches.setdefault(audit_id, []).append(watch)
         return watch
 
@@ -138,7 +139,7 @@ class Jobs:
             while not call.finished and (left := until - self._clock()) > 0:
                 if self._impatient:
                     break
-                timer = watch.get_loop().call_later(min(left, _LOOK_AGAIN) if self.live.shared else left, _wake, watch)
+                timer = self._loop.call_later(min(left, _LOOK_AGAIN) if self.live.shared else left, _wake, watch)
                 final = await watch
                 timer.cancel()
                 if final is not None:

@@ -15,6 +15,8 @@ from agent_reach.records.ledger import Entry
 log = logging.getLogger(__name__)
 
 RESYNC = "resync"  # The notice that others may have been missed.
+_MAX_TURNS = 4
+_ENOUGH = 16  # Past this, the cost of a sync is well spread, and waiting on would only leave the disk idle.
 _MAX_BATCH = 2048
 
 
@@ -72,6 +74,7 @@ class LiveStore(ABC):
     async def _commit_pending(self) -> None:
         try:
             while self._pending:
+                await self._gather()
                 batch, self._pending = self._pending[:_MAX_BATCH], self._pending[_MAX_BATCH:]
                 outcomes: Sequence[Exception | None]
                 try:
@@ -86,6 +89,14 @@ class LiveStore(ABC):
                         log.exception("A listener failed after a commit")
         finally:
             self._committer = None
+
+    async def _gather(self) -> None:
+        """While each turn of the event loop brings more changes, let them share the sync. No timer is involved."""
+        for _ in range(_MAX_TURNS):
+            gathered = len(self._pending)
+            await asyncio.sleep(0)
+            if not gathered < len(self._pending) < _ENOUGH:
+                return
 
     def _failed(self, error: Exception) -> ReachError:
         if not isinstance(error, ReachError):

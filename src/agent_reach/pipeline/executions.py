@@ -41,16 +41,18 @@ class Execution:
 class Executions(dict[str, Execution]):
     """By audit id."""
 
-    _sweeping = False
+    def __init__(self) -> None:
+        self._sweeping = False
+        self._loop = asyncio.get_running_loop()
 
     async def within(self, execution: Execution, seconds: float, work: Awaitable[T]) -> T:
         """As `asyncio.timeout`, whose timer for each wait would be a twentieth of the cost of a call."""
-        task = execution.waiter = asyncio.current_task()
+        task = execution.waiter = asyncio.current_task(self._loop)
         assert task is not None
         execution.until = 0 if execution.stop else time.monotonic() + seconds
         if not self._sweeping:
             self._sweeping = True
-            task.get_loop().call_later(_SWEEP_EVERY, self._sweep)
+            self._loop.call_later(_SWEEP_EVERY, self._sweep)
         try:
             return await work
         except asyncio.CancelledError:
@@ -77,4 +79,4 @@ class Executions(dict[str, Execution]):
                 execution.time_out()
         self._sweeping = bool(self)
         if self._sweeping:
-            asyncio.get_running_loop().call_later(_SWEEP_EVERY, self._sweep)
+            self._loop.call_later(_SWEEP_EVERY, self._sweep)

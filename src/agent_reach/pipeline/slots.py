@@ -41,6 +41,7 @@ class Slots:
         self._random = random
         self._shares: dict[str, _Share] = {}
         self._running = 0
+        self._loop = asyncio.get_running_loop()
         self._held: dict[str, tuple[Tenant, str]] = {}
         self._reserving: tuple[Snapshot | None, list[Tenant]] = (None, [])
         self._server_was_full = False
@@ -55,7 +56,7 @@ class Slots:
         if not tenant.queue or queued >= tenant.max_queued:
             raise _no_room(tenant)
         share.queued[upstream] = queued + 1
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[None] = self._loop.create_future()
         lane = share.lanes.get((upstream, caller)) or share.lanes.setdefault((upstream, caller), deque())
         lane.append(turn)
         return turn

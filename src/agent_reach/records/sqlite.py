@@ -2,9 +2,12 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
 
 from sqlalchemy import Connection, create_engine
 from sqlalchemy.exc import DBAPIError
@@ -12,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from agent_reach.records.database import Database, T, Work, migrate, unavailable
 
 _READERS = 4
+_FAULTS = (DBAPIError, sqlite3.Error)
 _PRAGMAS = (
     "synchronous = FULL",
     "secure_delete = FAST",
@@ -27,9 +31,10 @@ class Sqlite(Database):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._engine = create_engine("sqlite:///file", creator=self._connect, pool_size=_READERS + 1)
-        self._writer = ThreadPoolExecutor(1, "sqlite-writer")
+        self._writes: SimpleQueue[tuple[Work[Any], asyncio.Future[Any]] | None] = SimpleQueue()
+        self._writer = Thread(target=self._keep_writing, name="sqlite-writer", daemon=True)
+        self._writer.start()
         self._readers = ThreadPoolExecutor(_READERS, "sqlite-reader")
-        self._connection: Connection | None = None
 
     async def open(self, *, alone: bool) -> None:
         def prepare(connection: Connection) -> None:
@@ -41,33 +46,49 @@ class Sqlite(Database):
         await self.write(prepare)
 
     async def read(self, work: Work[T]) -> T:
-        return await self._run(self._readers, self._read, work)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, work)
+        except _FAULTS as error:
+            raise unavailable("The ledger", error) from None
 
     async def write(self, work: Work[T]) -> T:
-        return await self._run(self._writer, self._write, work)
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._writes.put((work, done))
+        try:
+            return await done
+        except _FAULTS as error:
+            raise unavailable("The ledger", error) from None
 
     async def close(self) -> None:
-        self._writer.shutdown()
+        self._writes.put(None)
+        self._writer.join()
         self._readers.shutdown()
-        if self._connection is not None:
-            self._connection.close()
         self._engine.dispose()
-
-    async def _run(self, threads: ThreadPoolExecutor, how: Callable[[Work[T]], T], work: Work[T]) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(threads, how, work)
-        except (DBAPIError, sqlite3.Error) as error:
-            raise unavailable("The ledger", error) from None
 
     def _read(self, work: Work[T]) -> T:
         with self._engine.connect() as connection:
             return work(connection)
 
-    def _write(self, work: Work[T]) -> T:
-        if self._connection is None:
-            self._connection = self._engine.connect()
-        with self._connection.begin():
-            return work(self._connection)
+    def _keep_writing(self) -> None:
+        """An executor's locks and SQLAlchemy's transaction would together cost as much as a small commit."""
+        connection = None
+        while (order := self._writes.get()) is not None:
+            work, done = order
+            result = error = None
+            try:
+                connection = connection or self._engine.connect()
+                result = work(connection)
+                (connection if connection.in_transaction() else connection.connection).commit()
+            except Exception as raised:
+                error = raised
+                if connection is not None:
+                    with suppress(*_FAULTS):
+                        connection.close()  # Which rolls back.
+                    connection = None
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                done.get_loop().call_soon_threadsafe(_settle, done, result, error)
+        if connection is not None:
+            connection.close()
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -76,3 +97,8 @@ class Sqlite(Database):
         for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
         return connection
+
+
+def _settle(done: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+    if not done.done():
+        done.set_result(result) if error is None else done.set_exception(error)

@@ -234,8 +234,8 @@ class Scrubber:
             self._needles += tuple(encode(spelling)[1:-1] for spelling in spellings)
 
     def found_in(self, json: bytes) -> bool:
-        for needle in self._needles:  # noqa: SIM110 - a generator costs more than the search.
-            if needle in json:
+        for needle in self._needles:  # noqa: SIM110 - a generator, or `in`, costs more than the search.
+            if json.find(needle) >= 0:
                 return True
         return False
 

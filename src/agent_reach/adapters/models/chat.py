@@ -20,7 +20,6 @@ from agent_reach.model.shapes import Seconds, Text, parse
 from agent_reach.model.wire import encode
 from agent_reach.rules.completions import Assembly, Json, StreamScrubber, token_counts
 from agent_reach.rules.globs import Globs
-from agent_reach.rules.masking import Scrubber
 
 _COOLDOWN = 10  # Seconds for which an upstream that failed is tried last.
 _CODES = {400: "invalid_request", 413: "invalid_request", 422: "invalid_request", 429: "rate_limited"}
@@ -139,7 +138,7 @@ class ChatExecutor(Executor):
         return read_completion(body)
 
     async def _relay(self, response: aiohttp.ClientResponse, call: Invocation, patience: asyncio.Timeout) -> Json:
-        scrubber = StreamScrubber(Scrubber([*call.scrubber.secrets, *call.secrets]))
+        scrubber = StreamScrubber(call.whole_scrubber())
         assembly, done = Assembly(), False
         room = limit = self._model.max_output_bytes
         async with aclosing(events(response, limit)) as stream:
