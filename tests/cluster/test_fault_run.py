@@ -33,7 +33,7 @@ def test_the_checker_fails_when_redis_forgets():
 
 
 def test_the_checker_fails_when_a_side_effect_is_retried():
-    plan = Plan(200, nodes=0, agents=2, targets=("charge",), faults=("kill_agents",), takes=0.03)
+    plan = Plan(60, nodes=0, agents=1, targets=("charge",), faults=("kill_agents",), takes=0.3)
     assert "repeated" in violations(FaultRun(replace(plan, sabotage="careless_agents")).run())
 
 

@@ -101,7 +101,7 @@ class FaultRun:
         self.nodes = stack.enter_context(nodes(plan.nodes or 1, self._config(upstream.url), **environment))
         self.front = stack.enter_context(Relay(*(node.port for node in self.nodes)))
         self.journal = self.nodes[0].folder / "journal"
-        share, careless = min(plan.agents // 2, 5), ["careless"] * (plan.sabotage == "careless_agents")
+        share, careless = min(plan.agents // 2, 5) or 1, ["careless"] * (plan.sabotage == "careless_agents")
         self.agents = [
             stack.enter_context(_Agents(self.front.url, self.journal, first, share, *careless))
             for first in range(0, plan.agents, share)
@@ -166,6 +166,9 @@ class FaultRun:
             with frozen(program):
                 time.sleep(seconds)
         else:
+            if self.plan.sabotage == "careless_agents":  # The kill must land inside a handler, not between two.
+                noted = self.journal.stat().st_size
+                until(lambda: self.journal.stat().st_size > noted, every=0.002)
             program.stop() if verb == "stop" else kill(program)
             program.start()
 
