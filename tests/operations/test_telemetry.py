@@ -86,19 +86,20 @@ def test_prometheus_scrapes_the_server_and_every_dashboard_query_has_data(upstre
         subprocess.run([require("promtool", "prometheus"), "check", "metrics"], input=text, text=True, check=True)
 
 
-def test_labels_are_bounded_and_a_tenant_sees_only_its_own(tenant, upstream):
-    other = tenant.server.tenant()
-    for one in (tenant, other):
-        one.tool("tool", upstream.url)
-        one.execute("tool")
-    for number in range(5):
-        tenant.execute(f"invented_{number}")
-    text = tenant.request("GET", "/metrics", key=tenant.admin_key("read_only")).text
-    assert [line for line in text.splitlines() if line.startswith("agent_reach_calls_total")] == [
-        f'agent_reach_calls_total{{status="succeeded",target="tool",tenant="{tenant.name}"}} 1.0',
-        f'agent_reach_calls_total{{status="rejected",target="(other)",tenant="{tenant.name}"}} 5.0',
-    ]
-    assert (other.name in text, tenant.request("GET", "/metrics").status_code) == (False, 403)
+def test_labels_are_bounded_and_a_tenant_sees_only_its_own(upstream):
+    with Server() as server:  # On the shared one, other tests may have used up the labels.
+        tenant, other = server.tenant(), server.tenant()
+        for one in (tenant, other):
+            one.tool("tool", upstream.url)
+            one.execute("tool")
+        for number in range(5):
+            tenant.execute(f"invented_{number}")
+        text = tenant.request("GET", "/metrics", key=tenant.admin_key("read_only")).text
+        assert [line for line in text.splitlines() if line.startswith("agent_reach_calls_total")] == [
+            f'agent_reach_calls_total{{status="succeeded",target="tool",tenant="{tenant.name}"}} 1.0',
+            f'agent_reach_calls_total{{status="rejected",target="(other)",tenant="{tenant.name}"}} 5.0',
+        ]
+        assert (other.name in text, tenant.request("GET", "/metrics").status_code) == (False, 403)
 
 
 def test_any_worker_speaks_for_all(postgres: Postgres):
