@@ -38,8 +38,7 @@ class XmlRpcAdapter(Adapter):
     config = XmlRpcConfig
 
     def bind(self, tool: Tool, config: XmlRpcConfig, access: Access) -> Executor:
-        if config.forward_headers and tool.cache:
-            raise ReachError("invalid_definition", "a result that depends on `forward_headers` cannot be cached")
+        config.check_caching([tool.cache])
         return XmlRpcExecutor(tool, config, HttpUpstream(self.services, config, access, config.endpoint))
 
 

@@ -11,7 +11,6 @@ from agent_reach.adapters.http.responses import output_of
 from agent_reach.adapters.http.transport import HttpRequest, connect_timeout
 from agent_reach.adapters.http.upstream import HttpUpstream, UpstreamConfig
 from agent_reach.adapters.http.urls import UrlTemplate, query_pairs
-from agent_reach.model.errors import ReachError
 from agent_reach.model.shapes import Text
 from agent_reach.model.tools import ExecutorConfig, Tool
 from agent_reach.model.wire import encode
@@ -35,8 +34,7 @@ class HttpAdapter(Adapter):
     config = HttpConfig
 
     def bind(self, tool: Tool, config: HttpConfig, access: Access) -> Executor:
-        if config.forward_headers and tool.cache:
-            raise ReachError("invalid_definition", "a result that depends on `forward_headers` cannot be cached")
+        config.check_caching([tool.cache])
         return HttpExecutor(tool, config, HttpUpstream(self.services, config, access, config.endpoint))
 
 

@@ -145,8 +145,7 @@ class McpSource(SourceAdapter):
             transport.per_user, transport.max_sessions = config.per_user, config.max_processes
         else:
             assert config.url is not None
-            if config.forward_headers and any(overrides.cache for overrides in source.tools.values()):
-                raise ReachError("invalid_definition", "a result that depends on `forward_headers` cannot be cached")
+            config.check_caching(overrides.cache for overrides in source.tools.values())
             server = HttpUpstream(self.services, config, access, config.url)
             transport = Remote(server, config.url, config.transport, source.timeout or 30)
         transport.idle_seconds = config.idle_timeout

@@ -59,8 +59,7 @@ class OpenApiSource(SourceAdapter):
     config = OpenApiConfig
 
     def connect(self, source: Source, config: OpenApiConfig, access: Access) -> Connection:
-        if config.forward_headers and any(one.cache for one in source.tools.values()):
-            raise unusable("a result that depends on `forward_headers` cannot be cached")
+        config.check_caching(overrides.cache for overrides in source.tools.values())
         return OpenApiConnection(self.services, source, config, access)
 
 
