@@ -13,7 +13,7 @@ def test_a_tool_that_forwards_headers_cannot_be_cached(tenant, upstream, executo
     assert REFUSAL in tenant.admin("PUT", "/tools/read", tool, expect=422)["error"]["message"]
 
 
-@pytest.mark.parametrize(("kind", "address"), [("mcp", "url"), ("openapi", "spec")])
+@pytest.mark.parametrize(("kind", "address"), [("mcp", "url"), ("openapi", "spec"), ("a2a", "url")])
 def test_a_source_that_forwards_headers_cannot_be_cached(tenant, upstream, kind, address):
     source = {"type": kind, address: upstream.url, "tools": {"read": CACHED}} | FORWARDING
     assert REFUSAL in tenant.admin("PUT", "/sources/far", source, expect=422)["error"]["message"]
